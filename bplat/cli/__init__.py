@@ -1,0 +1,65 @@
+"""The `bplat` command. Each subcommand imports what it needs only when it runs, so `--help` answers at once."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from bplat import __version__
+from bplat.cli import train
+from bplat.errors import BplatError
+from bplat.progress import printable
+
+EXTRA_OF = {
+    **dict.fromkeys(["torch", "torchvision", "timm", "safetensors", "pyarrow", "onnxscript", "jinja2"], "train"),
+    "openvino": "openvino",
+    "ray": "ray",
+}
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(train.train)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"bplat {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")] = False,
+) -> None:
+    """Train BPLAT on your images, export it with static shapes, prove parity, and serve it."""
+
+
+def main() -> None:
+    _guarded(app)
+
+
+def run_script(command: Callable[..., None]) -> None:
+    """Run one command as a program of its own."""
+    script = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    script.command()(command)
+    _guarded(script)
+
+
+def _guarded(program: typer.Typer) -> None:
+    """A user's mistake ends in one line, never in a traceback."""
+    try:
+        program()
+    except BplatError as error:
+        _fail(str(error))
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        if package not in EXTRA_OF:
+            raise
+        _fail(f"this needs {package}: in bplat's checkout, run pip install '.[{EXTRA_OF[package]}]'")
+    except OSError as error:
+        _fail(f"{error.strerror}: {os.fsdecode(error.filename)}" if error.filename else str(error))
+
+
+def _fail(message: str) -> None:
+    sys.exit("error: " + "\n".join(printable(line) for line in message.splitlines()))

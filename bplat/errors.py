@@ -1,0 +1,30 @@
+"""The errors that a user can cause. Each message names the cause and fits on one line."""
+
+
+class BplatError(Exception):
+    """A mistake in a command, a file or a setting."""
+
+
+class ImageError(BplatError):
+    """Bytes that cannot be decoded as an image."""
+
+
+class UnsupportedImageError(ImageError):
+    """Bytes in no format that we accept."""
+
+
+class ImageTooLargeError(ImageError):
+    """An image whose header is past a limit."""
+
+
+class UnavailableError(BplatError):
+    """A backend, device or optional package that does not work on this machine."""
+
+
+class DeviceFaultError(BplatError):
+    """The GPU failed during inference. A CUDA context does not recover, so the process must restart."""
+
+
+def first_line(error: BaseException) -> str:
+    """The part of a library's error that can be quoted in a one-line message."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,87 @@
+"""A checkpoint is one safetensors file with its card inside. Nothing is ever unpickled."""
+
+import hashlib
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+
+import timm
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from bplat.card import CARD_KEY, Card, SelfTest
+from bplat.errors import BplatError, first_line
+from bplat.files import write_atomically
+from bplat.images.drawn import drawn_images
+from bplat.model.pixels import PixelModel
+
+SELF_TEST_IMAGES = 12
+
+
+def build_model(card: Card, *, pretrained: bool = False, **overrides: object) -> nn.Module:
+    # is_model also keeps out timm's "hf-hub:" names, with which a card could start a download.
+    if not timm.is_model(card.architecture) or ":" in card.architecture:
+        raise BplatError(f"timm knows no architecture called {card.architecture!r}")
+    arguments = card.arguments | overrides
+    if unsafe := {"checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay", "cache_dir"} & set(arguments):
+        raise BplatError(f"a model's arguments may not name files to load: {', '.join(sorted(unsafe))}")
+    try:
+        return timm.create_model(card.architecture, pretrained=pretrained, num_classes=len(card.classes), **arguments)
+    except (TypeError, ValueError, AssertionError, RuntimeError, OSError) as error:
+        raise BplatError(f"cannot build {card.architecture} with {card.arguments}: {first_line(error)}") from error
+
+
+def seal(model: nn.Module, card: Card) -> Card:
+    """The card with this model's hash and self-test in it. The model must be on the CPU, in eval mode."""
+    candidates = drawn_images(range(2 * SELF_TEST_IMAGES), card.size)
+    logits = torch.from_numpy(PixelModel(model, card).logits(candidates))
+    # Keep the clearest answers among the flat and among the shaded images: a near-tie could fail a sound backend.
+    best = logits.topk(2).values
+    clearest = (best[:, 0] - best[:, 1]).view(-1, 2).topk(SELF_TEST_IMAGES // 2, dim=0).indices
+    seeds = sorted((clearest * 2 + torch.arange(2)).flatten().tolist())
+    return replace(card, version=_hash(model.state_dict()), self_test=SelfTest(seeds, logits[seeds].tolist()))
+
+
+def save_checkpoint(path: Path, weights: dict[str, Tensor], card: Card) -> Card:
+    weights = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
+    with torch.random.fork_rng(devices=[]):
+        model = build_model(card).eval()
+    model.load_state_dict(weights)
+    card = seal(model, card)
+    write_atomically(path, save(weights, {CARD_KEY: card.to_json()}))
+    return card
+
+
+def load_checkpoint(path: str | PathLike[str]) -> tuple[nn.Module, Card]:
+    """The model, on the CPU and in eval mode, and its card."""
+    weights, metadata = read_tensors(Path(path))
+    if CARD_KEY not in metadata:
+        raise BplatError(f"{path} has no model card: it was not written by bplat train")
+    card = Card.from_json(metadata[CARD_KEY], path)
+    if _hash(weights) != card.version:
+        raise BplatError(f"{path} is damaged: its weights do not match the hash in its card")
+    model = build_model(card)
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise BplatError(f"the weights in {path} do not fit {card.architecture} as its card describes it") from error
+    return model.eval(), card
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    if not path.is_file():
+        raise BplatError(f"no such checkpoint file: {path}")
+    try:
+        with safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in list(file.keys())}, file.metadata() or {}
+    except SafetensorError as error:
+        raise BplatError(f"{path} is not a readable safetensors checkpoint: {first_line(error)}") from error
+
+
+def _hash(weights: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(name.encode() + weights[name].contiguous().numpy().tobytes())
+    return digest.hexdigest()[:12]
