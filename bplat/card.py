@@ -46,7 +46,6 @@ class Probe:
 class Export:
     precision: Precision
     batch_size: int | None  # None: any
-    grid: int = 0  # tokens a side; 0 for an architecture without clusters
     probes: list[Probe] = field(default_factory=list)
 
 
@@ -97,3 +96,8 @@ class Card:
             return cls(**values)
         except (ValueError, TypeError, KeyError) as error:
             raise BplatError(f"{source} has a damaged model card: {error}") from error
+
+
+def safetensors_metadata(content: bytes) -> dict[str, str]:
+    """The file starts with a length and a JSON header. The library reads this part only from a path."""
+    return json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")]).get("__metadata__", {})

@@ -39,7 +39,9 @@ def confusion_matrix(labels: NDArray[np.int64], answers: NDArray[np.int64], clas
 
 
 def scores(confusion: NDArray[np.int64], classes: Sequence[str]) -> Scores:
-    right, counts, predicted = (values.tolist() for values in (confusion.diagonal(), confusion.sum(1), confusion.sum(0)))
+    right, counts, predicted = (
+        values.tolist() for values in (confusion.diagonal(), confusion.sum(1), confusion.sum(0))
+    )
     rows = [
         ClassScore(label, count, said, hits / said if said else None, hits / count if count else None)
         for label, hits, count, said in zip(classes, right, counts, predicted, strict=True)

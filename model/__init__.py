@@ -3,5 +3,6 @@
 from bplat.model import registry  # noqa: F401
 from bplat.model.checkpoint import load_checkpoint
 from bplat.model.network import BPLAT
+from bplat.model.pyramid import FeaturePyramid
 
-__all__ = ["BPLAT", "load_checkpoint"]
+__all__ = ["BPLAT", "FeaturePyramid", "load_checkpoint"]

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import timm
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors import SafetensorError
+from safetensors.torch import load, save
 from torch import Tensor, nn
 
-from bplat.card import CARD_KEY, Card, SelfTest
+from bplat.card import CARD_KEY, Card, SelfTest, safetensors_metadata
 from bplat.errors import BplatError, first_line
 from bplat.files import write_atomically
 from bplat.images.drawn import drawn_images
@@ -56,7 +56,13 @@ def save_checkpoint(path: Path, weights: dict[str, Tensor], card: Card) -> Card:
 
 def load_checkpoint(path: str | PathLike[str]) -> tuple[nn.Module, Card]:
     """The model, on the CPU and in eval mode, and its card."""
-    weights, metadata = read_tensors(Path(path))
+    if not Path(path).is_file():
+        raise BplatError(f"no such checkpoint file: {path}")
+    return parse_checkpoint(Path(path).read_bytes(), Path(path))
+
+
+def parse_checkpoint(content: bytes, path: Path) -> tuple[nn.Module, Card]:
+    weights, metadata = parse_tensors(content, path)
     if CARD_KEY not in metadata:
         raise BplatError(f"{path} has no model card: it was not written by bplat train")
     card = Card.from_json(metadata[CARD_KEY], path)
@@ -70,12 +76,9 @@ def load_checkpoint(path: str | PathLike[str]) -> tuple[nn.Module, Card]:
     return model.eval(), card
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    if not path.is_file():
-        raise BplatError(f"no such checkpoint file: {path}")
+def parse_tensors(content: bytes, path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     try:
-        with safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name) for name in list(file.keys())}, file.metadata() or {}
+        return load(content), safetensors_metadata(content)
     except SafetensorError as error:
         raise BplatError(f"{path} is not a readable safetensors checkpoint: {first_line(error)}") from error
 

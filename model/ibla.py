@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-MASKED = -100.0  # Swin's value, which fits fp16
+MASKED = -1e4  # fits fp16. Swin's -100 leaves denormal weights, which slow a CPU's matmuls several times over
 
 
 class IBLA(nn.Module):

@@ -65,4 +65,3 @@ def bplat_s(pretrained: bool = False, **arguments: Any) -> nn.Module:
 @register_model
 def bplat_b(pretrained: bool = False, **arguments: Any) -> nn.Module:
     return _create("b", pretrained, **arguments)
-

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from bplat import __version__
-from bplat.cli import train
+from bplat.cli import bench, classify, engine, evaluate, explain, export, serve, train
 from bplat.errors import BplatError
 from bplat.progress import printable
 
@@ -19,7 +19,15 @@ EXTRA_OF = {
 }
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command(context_settings={"auto_envvar_prefix": "BPLAT"})(serve.serve)
+app.command()(classify.classify)
 app.command()(train.train)
+app.command("eval")(evaluate.evaluate)
+app.command()(export.export)
+app.command()(engine.engine)
+app.command()(export.parity)
+app.command()(explain.explain)
+app.command()(bench.bench)
 
 
 def _version(asked: bool) -> None:
@@ -30,7 +38,9 @@ def _version(asked: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
 ) -> None:
     """Train BPLAT on your images, export it with static shapes, prove parity, and serve it."""
 

@@ -59,7 +59,9 @@ def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
 
 def _subfolders(folder: Path) -> list[Path]:
     return sorted(
-        path for path in folder.iterdir() if path.is_dir() and not path.name.startswith(".") and path.name not in CLUTTER
+        path
+        for path in folder.iterdir()
+        if path.is_dir() and not path.name.startswith(".") and path.name not in CLUTTER
     )
 
 

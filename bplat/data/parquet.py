@@ -52,7 +52,9 @@ def _columns(shard: Path, schema: pa.Schema) -> tuple[str, str, list[str]]:
     return images[0], labels[0], [class_name(name) for name in features.get(labels[0], {}).get("names", [])]
 
 
-def _rows(shard: Path, file: pq.ParquetFile, image: str, label: str, names: list[str], spool: Spool) -> Iterator[Sample]:
+def _rows(
+    shard: Path, file: pq.ParquetFile, image: str, label: str, names: list[str], spool: Spool
+) -> Iterator[Sample]:
     rows = (row for batch in file.iter_batches(256, columns=[image, label]) for row in batch.to_pylist())
     for number, row in enumerate(rows):
         value, data = row[label], row[image]

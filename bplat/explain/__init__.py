@@ -1,0 +1,1 @@
+"""Cluster and attention maps, as in the paper's Figure 4."""

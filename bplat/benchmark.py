@@ -1,0 +1,100 @@
+"""A model's speed in each backend, as a ratio to the first one's in the same rounds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from importlib import metadata
+
+from bplat.card import Card
+from bplat.errors import UnavailableError, first_line
+from bplat.images.drawn import drawn_images
+from bplat.machine import processor_name
+from bplat.progress import note
+from bplat.runtime.artifact import Artifact
+from bplat.runtime.backend import Demand, Logits, Pixels
+from bplat.runtime.choice import candidates, open_checked
+from bplat.runtime.gpu import gpu_name
+from bplat.runtime.selftest import SelfTestError
+from bplat.runtime.timing import Spread, race
+
+PACKAGES = ("torch", "onnxruntime", "onnxruntime-gpu", "openvino", "tensorrt-cu13", "tensorrt-rtx")
+
+Contenders = Mapping[str, Callable[[Pixels], Logits]]
+
+
+@dataclass(frozen=True)
+class Row:
+    backend: str
+    batch: int
+    ms_per_batch: float
+    images_per_second: float
+    speed: Spread  # over the baseline's
+
+
+@dataclass(frozen=True)
+class Table:
+    model: str
+    trained: bool
+    machine: str
+    threads: int
+    rounds: int
+    baseline: str
+    rows: list[Row]
+
+    @property
+    def fastest(self) -> Row:
+        return max(self.rows, key=lambda row: row.images_per_second)
+
+    def __str__(self) -> str:
+        width = max(len(row.backend) for row in self.rows)
+        lines = [
+            f"{self.model}{'' if self.trained else ' (untrained weights)'}, {self.threads} thread(s), {self.machine}",
+            f"Speed is over {self.baseline}: the median of {self.rounds} rounds, and its quartiles.",
+            "",
+            f"{'backend':<{width}}  batch        ms  images/s  speed",
+        ]
+        lines += [
+            f"{r.backend:<{width}}  {r.batch:>5}  {r.ms_per_batch:>8.2f}  {r.images_per_second:>8.1f}  {r.speed}"
+            for r in self.rows
+        ]
+        return "\n".join([*lines, "", f"Fastest: {self.fastest.backend} at batch {self.fastest.batch}."])
+
+
+def contenders(artifacts: Sequence[Artifact], device: str, threads: int, max_batch: int) -> Contenders:
+    """Every backend that loads and passes its self-test. Eager PyTorch comes first, if there is a checkpoint."""
+    found = {}
+    for artifact in artifacts:
+        for name, place in candidates(artifact, "auto", device):
+            for precision in ["fp32", "fp16"] if name == "torch" and place != "cpu" else ["auto"]:
+                try:
+                    backend = open_checked(artifact, name, Demand(place, threads, max_batch, precision=precision))
+                except (UnavailableError, SelfTestError) as error:
+                    note(f"left out {name} on {place}: {first_line(error)}")
+                    break
+                found[f"{backend.name} {backend.device} {backend.precision}"] = backend.logits
+    if not found:
+        raise UnavailableError("no backend can run this model here")
+    return found
+
+
+def measure(contenders: Contenders, card: Card, batches: Sequence[int], rounds: int, threads: int) -> Table:
+    baseline, rows = next(iter(contenders)), []
+    for batch in batches:
+        images = drawn_images(range(batch), card.size)
+        times = race({name: partial(run, images) for name, run in contenders.items()}, rounds)
+        rows += [
+            Row(name, batch, t.median * 1e3, batch / t.median, t.speed_over(times[baseline]))
+            for name, t in times.items()
+        ]
+    return Table(card.name, card.trained, describe_machine(), threads, rounds, baseline, rows)
+
+
+def describe_machine() -> str:
+    parts = [processor_name()]
+    with suppress(UnavailableError):
+        parts.append(gpu_name(0))
+    for package in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            parts.append(f"{package} {metadata.version(package)}")
+    return ", ".join(parts)

@@ -1,0 +1,48 @@
+"""`bplat explain`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from bplat import pretrained
+from bplat.cli.options import Model
+from bplat.errors import BplatError
+from bplat.progress import note, printable, warn
+
+SHOWN = 384  # px; the picture is drawn at up to twice this
+
+
+def explain(
+    image: Annotated[Path, Argument()],
+    out: Annotated[Path, Option(help="The PNG file to write.")],
+    model: Model = None,
+    layer: Annotated[int | None, Option(min=0, show_default="three quarters of the way up")] = None,
+    head: Annotated[int, Option(min=0, help="Counts the cluster heads.")] = 0,
+    query: Annotated[str, Option(metavar="X,Y", help="In fractions, 0 to 1, of the upright image.")] = "0.5,0.5",
+) -> None:
+    """Draw a position's cluster and attention, as in the paper's Figure 4."""
+    from bplat.explain.figure import draw
+    from bplat.explain.maps import Explainer, parse_query
+    from bplat.files import write_atomically
+    from bplat.images.decode import as_seen, open_image
+    from bplat.images.fit import field_of_view, to_input
+    from bplat.machine import usable_cores
+    from bplat.runtime.artifact import read_artifact
+    from bplat.runtime.classifier import top_predictions
+
+    if out.suffix.lower() != ".png" or out.resolve() == image.resolve():
+        raise BplatError("--out must be a .png file other than the image itself")
+    point, data, artifact = parse_query(query), image.read_bytes(), read_artifact(model or pretrained.GRAPH)
+    card = artifact.card
+    if model is None:
+        note(f"no --model given: using the bundled {card.name}")
+    if not card.trained:
+        warn(f"{card.name} is untrained")
+    picture = as_seen(open_image(data, SHOWN), SHOWN)
+    pixels, view = to_input(data, card.size, card.resize), field_of_view(*picture.size, card.resize)
+    logits, maps = Explainer(artifact, usable_cores()).explain(pixels, view, point, layer, head)
+    (best,) = top_predictions(logits, card.classes, 1)
+    title = printable(f"{image.name}: {best.label} {best.score:.0%}")
+    write_atomically(out, draw(picture, maps, title))
+    print(f"{title}; {'drew its maps in' if maps.picked_by else 'no cluster picked that position: see'} {out}")

@@ -1,0 +1,78 @@
+"""`bplat serve`."""
+
+import os
+import sys
+from typing import Annotated, Literal
+
+from typer import Context, Option
+
+from bplat.cli.options import Backend, Device, Model, Threads
+from bplat.errors import BplatError
+from bplat.serve.settings import Settings
+
+LIMITS = "Limits"
+
+
+def serve(
+    context: Context,
+    model: Model = None,
+    name: Annotated[str | None, Option(help="The model's name in replies and URLs.", show_default="the card's")] = None,
+    backend: Backend = "auto",
+    device: Device = "auto",
+    precision: Annotated[
+        Literal["auto", "fp32", "fp16"], Option(help="Of a checkpoint on CUDA: auto is compiled fp16, fp32 is eager.")
+    ] = "auto",
+    threads: Threads = None,
+    host: str = Settings.host,
+    port: Annotated[str, Option(metavar="INTEGER", help="0 takes any free port.")] = str(Settings.port),
+    max_batch: Annotated[int, Option(min=1, help="Images in one batch.", rich_help_panel=LIMITS)] = Settings.max_batch,
+    max_pending_images: Annotated[
+        int, Option(min=1, help="Images in hand; past it, 429.", rich_help_panel=LIMITS)
+    ] = Settings.max_pending_images,
+    max_pending_mib: Annotated[
+        int, Option(min=1, help="Bodies in hand; past it, 429.", rich_help_panel=LIMITS)
+    ] = Settings.max_pending_mib,
+    max_body_mib: Annotated[int, Option(min=1, help="One body.", rich_help_panel=LIMITS)] = Settings.max_body_mib,
+    max_megapixels: Annotated[
+        float, Option(min=0, help="One image.", rich_help_panel=LIMITS)
+    ] = Settings.max_megapixels,
+    max_files: Annotated[
+        int, Option(min=1, help="Images in one request.", rich_help_panel=LIMITS)
+    ] = Settings.max_files,
+    decode_mib: Annotated[
+        int, Option(min=1, help="Shared by all decodes.", rich_help_panel=LIMITS)
+    ] = Settings.decode_mib,
+    upload_seconds: Annotated[
+        float, Option(min=0, help="Past it, 408.", rich_help_panel=LIMITS)
+    ] = Settings.upload_seconds,
+    deadline_seconds: Annotated[
+        float, Option(min=0, help="From the end of the upload; past it, 504.", rich_help_panel=LIMITS)
+    ] = Settings.deadline_seconds,
+    drain_seconds: Annotated[
+        float, Option(min=0, help="Go on serving this long after SIGTERM.")
+    ] = Settings.drain_seconds,
+    api_key: Annotated[list[str] | None, Option(help="Require this key. May be repeated.")] = None,
+    public_metrics: Annotated[bool, Option("--public-metrics", help="Serve /metrics without a key.")] = False,
+    cors_origin: Annotated[list[str] | None, Option(help="Allow pages from this origin. May be repeated.")] = None,
+    access_log: Annotated[bool, Option(help="Log each request.")] = True,
+) -> None:
+    """Serve POST /classify. Each flag is also an environment variable, BPLAT_<FLAG>."""
+    from bplat.serve.server import serve as run
+
+    if not api_key and "BPLAT_API_KEY" in os.environ:  # most likely a secret that failed to arrive
+        raise BplatError("BPLAT_API_KEY is set but empty: give it a key, or unset it to serve without one")
+    converted = {
+        "model": model,
+        "port": _port(port),
+        "api_key": tuple(api_key or ()),
+        "cors_origin": tuple(cors_origin or ()),
+    }
+    sys.exit(run(Settings(**context.params | converted)))
+
+
+def _port(text: str) -> int:
+    if text.startswith("tcp://"):  # Kubernetes sets BPLAT_PORT so for a Service named bplat
+        return Settings.port
+    if not (text.isascii() and text.isdigit() and int(text) < 2**16):
+        raise BplatError(f"the port must be a number from 0 to 65535, not {text!r}")
+    return int(text)

@@ -1,0 +1,86 @@
+"""One head's clusters, and where one position attends. Tokens are numbered row by row."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from bplat.errors import BplatError
+from bplat.images.fit import Box
+from bplat.runtime.artifact import Artifact
+from bplat.runtime.backend import Logits, Pixels
+from bplat.runtime.routing import Routing, open_routing
+
+
+class QueryError(BplatError):
+    """A layer, head or position that the model does not have."""
+
+
+@dataclass(frozen=True)
+class Cluster:
+    queries: list[int]
+    keys: list[int]
+
+
+@dataclass(frozen=True)
+class Maps:
+    layer: int
+    layers: int
+    head: int
+    heads: int
+    grid: int  # tokens a side
+    view: Box  # what the grid covers: left, top, right, bottom, in fractions of the upright image
+    token: int  # the one under the query position
+    clusters: list[Cluster]
+    picked_by: list[int]  # the clusters that have `token` among their queries; empty if none has
+    attention: list[float]  # the weight of each token in `token`'s output: sums to 1, or to 0 if no cluster picked it
+
+
+def parse_query(text: str) -> tuple[float, float]:
+    try:
+        x, y = map(float, text.split(","))
+    except ValueError:
+        x = y = math.nan
+    if not (0 <= x <= 1 and 0 <= y <= 1):
+        raise QueryError(f"the query must be X,Y, two fractions from 0 to 1, not {text!r}")
+    return x, y
+
+
+class Explainer:
+    def __init__(self, artifact: Artifact, threads: int) -> None:
+        self._artifact, self._threads = artifact, threads
+
+    @cached_property
+    def _read(self) -> Callable[[Pixels], Routing]:
+        return open_routing(self._artifact, self._threads)
+
+    def explain(
+        self, pixels: Pixels, view: Box, point: tuple[float, float], layer: int | None, head: int
+    ) -> tuple[Logits, Maps]:
+        routing = self._read(pixels[None])
+        layers, (_, _, heads, clusters, size) = len(routing.picks), routing.picks[0].shape
+        layer = math.ceil(0.75 * layers) - 1 if layer is None else layer
+        for name, value, count in (("layer", layer, layers), ("head", head, heads)):
+            if not 0 <= value < count:
+                raise QueryError(f"the {name} must be from 0 to {count - 1}, not {value}")
+        grid = math.isqrt(clusters * size)
+        token = _token_at(point, view, grid)
+
+        queries, keys = routing.picks[layer][0, :, head]
+        picked_by, places = np.nonzero(queries == token)
+        attention = np.zeros(grid**2)
+        for cluster, place in zip(picked_by, places, strict=True):
+            attention[keys[cluster]] += routing.attention[layer][0, head, cluster, place] / len(picked_by)
+        members = [Cluster(sorted(q), sorted(k)) for q, k in zip(queries.tolist(), keys.tolist(), strict=True)]
+        maps = Maps(layer, layers, head, heads, grid, view, token, members, picked_by.tolist(), attention.tolist())
+        return routing.logits[0], maps
+
+
+def _token_at(point: tuple[float, float], view: Box, grid: int) -> int:
+    left, top, right, bottom = view
+    x, y = (point[0] - left) / (right - left), (point[1] - top) / (bottom - top)
+    if not (0 <= x <= 1 and 0 <= y <= 1):
+        raise QueryError("the model crops that position away: choose one nearer the centre")
+    return min(int(y * grid), grid - 1) * grid + min(int(x * grid), grid - 1)

@@ -1,0 +1,83 @@
+"""The images that an export is calibrated and checked on."""
+
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bplat.card import Card
+from bplat.data.loading import load
+from bplat.data.samples import Sample
+from bplat.data.sources import open_dataset
+from bplat.data.split import for_scoring, split_by_card
+from bplat.errors import BplatError
+from bplat.images.decode import as_seen, open_image
+from bplat.images.drawn import drawn_images
+from bplat.images.fit import fit
+from bplat.runtime.backend import Pixels
+
+CALIBRATION_IMAGES = 256
+MOST_SCORED = 5000
+
+
+@dataclass(frozen=True)
+class Pictures:
+    source: str  # in words, for the report
+    photographs: Pixels
+    labels: NDArray[np.int64] | None = None  # None unless the data's classes are the model's
+    calibration: Pixels | None = None
+
+
+def flat_images(count: int, size: int) -> Pixels:
+    """Black, white, and shapes on a plain ground: their tokens tie."""
+    plain = np.stack([np.full((size, size, 3), level, np.uint8) for level in (0, 255)])
+    return np.concatenate([plain, drawn_images(range(100, 100 + 2 * count, 2), size)])[:count]
+
+
+def bundled_crops(count: int, size: int) -> Pixels:
+    files = sorted(Path(__file__).with_name("photos").glob("*.jpg"))
+    photos = [as_seen(open_image(file.read_bytes(), 1024), 1024) for file in files]
+    generator, crops = random.Random(0), []
+    for index in range(count):
+        photo = photos[index % len(photos)]
+        side = generator.randint(min(photo.size) // 3, min(photo.size))
+        left, top = (generator.randint(0, extent - side) for extent in photo.size)
+        crops.append(fit(photo.crop((left, top, left + side, top + side)), size, "squash"))
+    return np.stack(crops)
+
+
+def for_parity(data: str | None, card: Card, count: int) -> Pictures:
+    if data is None:
+        return Pictures("crops of the bundled photographs", bundled_crops(count, card.size))
+    chosen = for_scoring(open_dataset(data, need_train=False), card)
+    return Pictures(f"images of {data} ({chosen.split})", _read(_shuffled(chosen.samples)[:count], card)[0])
+
+
+def for_reduced_precision(data: str, card: Card) -> Pictures:
+    """Calibration images come from training. The gate gets others, and never test images: it decides what ships."""
+    splits = open_dataset(data).splits
+    held, rest, _ = split_by_card(splits.get("train", []), card)
+    if len(rest) < 2:
+        raise BplatError(f"{data} has no training images, and test images must not choose a precision")
+    rest = _shuffled(rest)
+    count = min(CALIBRATION_IMAGES, len(rest) // 2)
+    unseen = splits.get("val") or held
+    samples = _shuffled(unseen) if unseen else rest[count:]
+    pixels, labels = _read(samples[:MOST_SCORED], card)
+    known = card.trained and set(labels) <= set(card.classes)
+    indices = np.array([card.classes.index(label) for label in labels]) if known else None
+    source = f"{'validation' if unseen else 'training'} images of {data}, none of them used to calibrate"
+    return Pictures(source, pixels, indices, _read(rest[:count], card)[0])
+
+
+def _shuffled(samples: list[Sample]) -> list[Sample]:
+    return random.Random(0).sample(samples, len(samples))
+
+
+def _read(samples: list[Sample], card: Card) -> tuple[Pixels, list[str]]:
+    items = list(load(samples, card.size, card.resize, "reading images"))
+    if not items:
+        raise BplatError("none of the images could be read")
+    return np.stack([item.pixels for item in items]), [item.sample.label for item in items]

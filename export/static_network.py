@@ -1,0 +1,114 @@
+"""BPLAT as an ONNX graph, written from its weights.
+
+Tracing would keep BatchNorm, the window shuffles and the bias look-ups as run-time work, and leave no say over
+precision. Writing the graph folds them into constants; the parity gate holds the result to the eager model.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import torch
+
+from bplat.card import Card, Export, Precision, Probe
+from bplat.export.layers import Layers, after_norm, array, batch_norm_affine
+from bplat.export.static_clusters import cluster_attention
+from bplat.model import BPLAT
+from bplat.model.block import Block
+from bplat.model.config import Config
+from bplat.model.ibla import IBLA
+from bplat.model.stem import Stem
+
+
+@dataclass(frozen=True)
+class StaticGraph:
+    model: onnx.ModelProto
+    export: Export
+    linear_inputs: list[str]  # what int8 must calibrate
+
+
+def static_graph(
+    model: BPLAT, card: Card, precision: Precision, batch: int | None, ranges: Mapping[str, float] | None = None
+) -> StaticGraph:
+    g, config, probes = Layers(precision, ranges or {}), model.config, list[Probe]()
+    with g.scope("stem"):
+        x = g.reshape(_stem(g, model.stem, card), -1, config.width)
+    for index, block in enumerate(model.blocks):
+        assert isinstance(block, Block)
+        with g.scope(f"blocks.{index}"):
+            x = g.op("Add", x, _attention(g, block, config, x, probes))
+            x = g.op("Add", x, _ffn(g, block, config, x))
+
+    assert isinstance(model.norm, torch.nn.LayerNorm) and isinstance(model.head, torch.nn.Linear)
+    x = g.normalise(x, np.ones(config.width), np.zeros(config.width), model.norm.eps)
+    x = g.op("ReduceMean", g.reshape(x, -1, config.grid**2, config.width), np.array([1]), keepdims=0)
+    weight, bias = after_norm(model.norm, model.head)
+    g.op("Gemm", x, weight.T.astype(np.float32), bias.astype(np.float32), name="logits")
+    export = Export(precision, batch, probes)
+    return StaticGraph(g.model(batch, card.size, len(card.classes)), export, list(g.linear_inputs))
+
+
+def _stem(g: Layers, stem: Stem, card: Card) -> str:
+    # The input's affine cannot fold into the convolution, whose zero padding comes after it.
+    scale = array(stem.before.weight) / (np.array(card.std) * 255)
+    shift = array(stem.before.bias) - np.array(card.mean) * 255 * scale
+    x = g.transpose(g.cast("image", np.float32), 0, 3, 1, 2)
+    x = g.op("Mul", x, scale.astype(np.float32).reshape(3, 1, 1))
+    x = g.narrow(g.op("Add", x, shift.astype(np.float32).reshape(3, 1, 1), name="normalised"))
+    for conv, norm in zip(stem.convs, stem.norms, strict=True):
+        scale, shift = batch_norm_affine(norm)  # type: ignore[arg-type]
+        weight = g.values(array(conv.weight) * scale.reshape(-1, 1, 1, 1))  # type: ignore[arg-type]
+        x = g.op("Gelu", g.op("Conv", x, weight, g.values(shift), strides=[2, 2], pads=[1] * 4, kernel_shape=[3, 3]))
+    x = g.op("Mul", g.transpose(x, 0, 2, 3, 1), g.values(array(stem.after.weight)))
+    return g.op("Add", x, g.values(array(stem.after.bias)))
+
+
+def _attention(g: Layers, block: Block, config: Config, x: str, probes: list[Probe]) -> str:
+    attention, width, d, tokens = block.attention, config.width, config.head_width, config.grid**2
+    weight, bias = after_norm(block.attention_norm, attention.qkv)
+    for values in (weight, bias):
+        values[: attention.window_heads * d] *= d**-0.5  # the window heads' queries
+    x = g.standardise(x, block.attention_norm)
+    qk = g.reshape(g.linear(x, weight[: 2 * width], bias[: 2 * width]), -1, tokens * 2 * config.heads, d)
+    v = g.linear(x, weight[2 * width :], bias[2 * width :])
+    v_rows = g.reshape(v, -1, tokens * config.heads, d)
+
+    parts = []
+    if attention.ibla:
+        with g.scope("ibla"):
+            parts.append(_window_attention(g, attention.ibla, config, qk, v_rows))
+    if attention.sbla:
+        with g.scope("sbla"):
+            part, probe = cluster_attention(g, attention.sbla, qk, v_rows, config.heads)
+        parts.append(part)
+        probes.append(probe)
+    position = g.depthwise(v, config.grid, array(attention.lepe.weight), array(attention.lepe.bias))
+    x = g.op("Add", g.reshape(g.op("Concat", *parts, axis=2), -1, width), position)
+    return g.linear(x, array(attention.project.weight), array(attention.project.bias))
+
+
+def _window_attention(g: Layers, ibla: IBLA, config: Config, qk: str, v: str) -> str:
+    """One gather with constant indices shifts the grid, cuts the windows and splits the heads. To [B, N, H, d]."""
+    heads, grid = len(ibla.bias_table), config.grid
+    token = ibla.partition(torch.arange(grid**2).view(1, grid, grid, 1)).numpy().astype(np.int32)[0, :, None, :, 0]
+    head = np.arange(heads, dtype=np.int32)[:, None]
+    q, k = (g.op("Gather", qk, (token * 2 + side) * config.heads + head, axis=1) for side in (0, 1))
+    rows = token * config.heads + head  # [windows, H, window²]
+
+    bias = array(ibla.bias(grid, grid))
+    scores = g.op("MatMul", q, g.transpose(k, 0, 1, 2, 4, 3))
+    attention = g.op("Softmax", g.op("Add", scores, g.values(bias if ibla.shift else bias[:1])), axis=-1)
+    results = g.reshape(g.op("MatMul", attention, g.op("Gather", v, rows, axis=1)), -1, rows.size, config.head_width)
+    return g.op("Gather", results, rows.argsort(None).reshape(-1, heads).astype(np.int32), axis=1)
+
+
+def _ffn(g: Layers, block: Block, config: Config, x: str) -> str:
+    ffn = block.ffn
+    weight, bias = after_norm(block.ffn_norm, ffn.expand)
+    scale, shift = batch_norm_affine(ffn.expand_norm)
+    u = g.op("Gelu", g.linear(g.standardise(x, block.ffn_norm), weight * scale[:, None], bias * scale + shift))
+    scale, shift = batch_norm_affine(ffn.mix_norm)
+    mixed = g.op("Gelu", g.depthwise(u, config.grid, array(ffn.mix.weight) * scale.reshape(-1, 1, 1, 1), shift))
+    x = g.linear(g.op("Add", u, mixed), array(ffn.reduce.weight), array(ffn.reduce.bias))
+    return g.narrow(g.normalise(x, array(ffn.reduce_norm.weight), array(ffn.reduce_norm.bias), ffn.reduce_norm.eps))

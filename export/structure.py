@@ -1,0 +1,56 @@
+"""Whether a graph keeps the ONNX contract."""
+
+import onnx
+
+from bplat.card import Card
+from bplat.errors import first_line
+from bplat.export.checks import Check, none_of
+from bplat.export.graph import OPSET
+
+FORBIDDEN = {"NonZero", "If", "Loop", "Scan", "Compress", "Unique", "Scatter", "ScatterElements", "ScatterND"}
+
+
+def check_structure(content: bytes, card: Card) -> list[Check]:
+    model = onnx.load_from_string(content)
+    graph = model.graph
+    constants = {tensor.name for tensor in graph.initializer}
+    constants |= {node.output[0] for node in graph.node if node.op_type == "Constant"}
+    banned = {node.op_type for node in graph.node if node.op_type in FORBIDDEN or node.domain not in ("", "ai.onnx")}
+    banned |= {"TopK with a run-time k" for n in graph.node if n.op_type == "TopK" and n.input[1] not in constants}
+    return [
+        none_of("breaches of the input and output contract", _breaches(model, card)),
+        none_of("forbidden operators", sorted(banned)),
+        none_of("tensors of unknown shape", _unknown_shapes(model)),
+    ]
+
+
+def _breaches(model: onnx.ModelProto, card: Card) -> list[str]:
+    batch = card.export.batch_size if card.export else None
+    wanted = [
+        ("image", onnx.TensorProto.UINT8, [batch, card.size, card.size, 3]),
+        ("logits", onnx.TensorProto.FLOAT, [batch, len(card.classes)]),
+    ]
+    found = [(v.name, v.type.tensor_type.elem_type, _shape(v)) for v in (*model.graph.input, *model.graph.output)]
+    faults = [] if found == wanted else [f"inputs and outputs are {found}"]
+    faults += [f"opset {entry.version}" for entry in model.opset_import if not entry.domain and entry.version != OPSET]
+    return faults + [f"external {tensor.name}" for tensor in model.graph.initializer if tensor.external_data]
+
+
+def _unknown_shapes(model: onnx.ModelProto) -> list[str]:
+    """With the batch given a value, shape inference must find every dimension of every tensor."""
+    graph = model.graph
+    for value in (*graph.input, *graph.output):
+        batch = value.type.tensor_type.shape.dim[0]
+        batch.dim_value = batch.dim_value or 3
+    del graph.value_info[:]
+    try:
+        inferred = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True, data_prop=True).graph
+    except onnx.shape_inference.InferenceError as error:
+        return [first_line(error)]
+    values = (*inferred.value_info, *inferred.output)
+    known = {value.name for value in values if value.type.tensor_type.HasField("shape") and None not in _shape(value)}
+    return [name for node in graph.node for name in node.output if name and name not in known]
+
+
+def _shape(value: onnx.ValueInfoProto) -> list[int | None]:
+    return [dim.dim_value if dim.HasField("dim_value") else None for dim in value.type.tensor_type.shape.dim]

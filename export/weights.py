@@ -1,0 +1,69 @@
+"""Which weights an export takes."""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import save
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torch import nn
+
+from bplat import pretrained
+from bplat.card import CARD_KEY, Card
+from bplat.errors import BplatError
+from bplat.export.pictures import bundled_crops
+from bplat.model.checkpoint import build_model, load_checkpoint, seal
+from bplat.model.pixels import PixelModel
+from bplat.progress import note, warn
+from bplat.runtime.artifact import Artifact
+
+
+def find_weights(variant: str | None, checkpoint: Path | None, img_size: int | None) -> tuple[nn.Module, Card]:
+    wanted = variant or pretrained.VARIANT
+    if checkpoint is None:
+        own, others = Path("runs", wanted, "model.safetensors"), sorted(Path("runs").glob("*/model.safetensors"))
+        if own.exists():
+            checkpoint = own
+        elif variant == pretrained.VARIANT or not (variant or others):
+            checkpoint = pretrained.CHECKPOINT
+        elif others:
+            raise BplatError(f"there is no {own}; pass --checkpoint with one of: {', '.join(map(str, others))}")
+        else:
+            warn(f"there is no {own}: EXPORTING UNTRAINED WEIGHTS, whose answers mean nothing")
+            return untrained(wanted, img_size or 32)
+        note(f"exporting {'the bundled ' + checkpoint.stem if checkpoint == pretrained.CHECKPOINT else checkpoint}")
+
+    model, card = load_checkpoint(checkpoint)
+    if variant and card.architecture != f"bplat_{variant}":
+        raise BplatError(f"{checkpoint} is a {card.architecture}, not variant {variant}")
+    if img_size not in (None, card.size):
+        raise BplatError(f"{checkpoint} takes {card.size} px: for another size, fine-tune it with bplat train --init")
+    return model, card
+
+
+def untrained(variant: str, size: int, **arguments: int) -> tuple[nn.Module, Card]:
+    """Initial weights, with centroids and BatchNorm statistics from photographs, or routing would go untested."""
+    card = Card(
+        name=f"bplat-{variant}-untrained",
+        architecture=f"bplat_{variant}",
+        arguments={"img_size": size, **arguments},
+        size=size,
+        resize="squash",
+        mean=list(IMAGENET_DEFAULT_MEAN),
+        std=list(IMAGENET_DEFAULT_STD),
+        classes=[f"class {index}" for index in range(10)],
+        trained=False,
+    )
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        model = build_model(card)
+        for module in model.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.momentum = 1.0
+        PixelModel(model, card)(torch.from_numpy(bundled_crops(8, size)))
+    return model.eval(), seal(model, card)
+
+
+def as_artifact(model: nn.Module, card: Card) -> Artifact:
+    """A checkpoint in memory."""
+    content = save(model.state_dict(), {CARD_KEY: card.to_json()})
+    return Artifact(Path(f"{card.name}.safetensors"), "checkpoint", card, content)

@@ -1,0 +1,1 @@
+"""The HTTP service: routes, batching, limits and metrics."""

@@ -1,0 +1,89 @@
+"""Gathers waiting work into batches. It never waits for one to fill, and knows nothing of tensors."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic, TypeVar
+
+from bplat.serve.metrics import Metrics
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+BATCH_SECONDS = 0.1  # a batch that takes longer than this gains no throughput, and delays all its members
+
+
+@dataclass(slots=True)
+class _Job(Generic[T, R]):
+    item: T
+    answer: asyncio.Future[R]
+    deadline: float
+    since: float
+
+
+class Batcher(Generic[T, R]):
+    """Runs up to `lanes` batches at once, each in a thread. Used only from the event loop."""
+
+    def __init__(self, run: Callable[[list[T]], Sequence[R]], lanes: int, max_batch: int, metrics: Metrics) -> None:
+        self._run, self._lanes, self._max_batch, self._metrics = run, lanes, max_batch, metrics
+        self._pool = ThreadPoolExecutor(lanes, "infer")
+        self._queue: deque[_Job[T, R]] = deque()
+        self._running = 0
+        self._seconds_each = BATCH_SECONDS  # a moving average over items
+
+    def submit(self, items: Sequence[T], deadline: float) -> list[asyncio.Future[R]]:
+        """`deadline` is on time.monotonic's clock. An item whose future is cancelled in time is not computed."""
+        loop, now = asyncio.get_running_loop(), time.monotonic()
+        jobs = [_Job[T, R](item, loop.create_future(), deadline, now) for item in items]
+        self._queue.extend(jobs)
+        self._metrics.queue_depth.inc(len(jobs))
+        self._dispatch()
+        return [job.answer for job in jobs]
+
+    def _dispatch(self) -> None:
+        while self._queue and self._running < self._lanes:
+            if jobs := self._take():
+                self._running += 1
+                call = asyncio.get_running_loop().run_in_executor(self._pool, self._timed, [job.item for job in jobs])
+                call.add_done_callback(partial(self._finish, jobs))
+
+    def _take(self) -> list[_Job[T, R]]:
+        share = -(-len(self._queue) // (self._lanes - self._running))
+        size = min(share, self._max_batch, max(1, int(BATCH_SECONDS / self._seconds_each)))
+        now, waiting, jobs = time.monotonic(), len(self._queue), list[_Job[T, R]]()
+        while self._queue and len(jobs) < size:
+            job = self._queue.popleft()
+            if job.answer.done():
+                continue
+            # Under overload the oldest job is always about to expire: starting it would waste the whole lane.
+            if job.deadline <= now + (1.5 * size * self._seconds_each if self._queue else 0):
+                job.answer.set_exception(TimeoutError())
+            else:
+                self._metrics.stage("queue", now - job.since)
+                jobs.append(job)
+        self._metrics.queue_depth.dec(waiting - len(self._queue))
+        return jobs
+
+    def _timed(self, items: list[T]) -> tuple[Sequence[R], float]:
+        start = time.perf_counter()
+        return self._run(items), time.perf_counter() - start
+
+    def _finish(self, jobs: list[_Job[T, R]], call: asyncio.Future[tuple[Sequence[R], float]]) -> None:
+        self._running -= 1
+        if error := call.exception():
+            for job in jobs:
+                if not job.answer.done():
+                    job.answer.set_exception(error)
+        else:
+            results, seconds = call.result()
+            self._seconds_each += 0.25 * (max(seconds, 1e-6) / len(jobs) - self._seconds_each)
+            self._metrics.stage("inference", seconds)
+            self._metrics.batch_size.observe(len(jobs))
+            for job, result in zip(jobs, results, strict=True):
+                if not job.answer.done():
+                    job.answer.set_result(result)
+        self._dispatch()

@@ -1,0 +1,35 @@
+"""Every failure as {"error": ...} under the fitting status."""
+
+from starlette.responses import JSONResponse
+
+from bplat.errors import DeviceFaultError, ImageError, ImageTooLargeError, UnsupportedImageError
+from bplat.progress import printable
+from bplat.runtime.routing import NoClustersError
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+STATUSES: list[tuple[type[Exception], int]] = [
+    (UnsupportedImageError, 415),
+    (ImageTooLargeError, 413),
+    (ImageError, 400),
+    (NoClustersError, 501),
+]
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
+
+
+def as_refusal(error: Exception) -> Refusal | None:
+    """None for a fault of ours, whose details belong in the log and not in a reply."""
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, DeviceFaultError):
+        return Refusal(503, "the GPU failed, and the service is restarting")
+    return next((Refusal(status, str(error)) for kind, status in STATUSES if isinstance(error, kind)), None)
+
+
+def error_reply(status: int, message: str) -> JSONResponse:
+    return JSONResponse({"error": printable(message[:500])}, status, HEADERS.get(status))

@@ -1,0 +1,67 @@
+"""The same application as a Ray Serve deployment: `serve run bplat.serve.ray_serve:application model=/abs/x.onnx`."""
+
+import math
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import TypeAdapter, ValidationError
+from ray import serve
+
+from bplat.errors import BplatError
+from bplat.serve.app import create_app
+from bplat.serve.logs import log_as_json
+from bplat.serve.service import Service
+from bplat.serve.settings import Settings
+
+SCALING = {"replicas": 1, "max_replicas": 0, "cpus": 1, "gpus": 0}
+
+
+def application(arguments: dict[str, Any]) -> serve.Application:
+    """`arguments` holds any of `bplat serve`'s settings, and the keys of SCALING.
+
+    `cpus` and `gpus` are one replica's share, and may be fractions. With `max_replicas` it autoscales from `replicas`.
+    """
+    if unknown := set(arguments) - set(SCALING) - {setting.name for setting in fields(Settings)}:
+        raise BplatError(f"unknown arguments: {', '.join(sorted(unknown))}")
+    try:
+        scaling = TypeAdapter(dict[str, float]).validate_python({k: arguments.get(k, v) for k, v in SCALING.items()})
+        lists = {
+            key: str(arguments[key]).split()
+            for key in ("api_key", "cors_origin")
+            if isinstance(arguments.get(key), str)
+        }
+        settings = TypeAdapter(Settings).validate_python(arguments | lists)
+    except ValidationError as error:
+        raise BplatError("; ".join(f"{fault['loc'][0]}: {fault['msg']}" for fault in error.errors())) from None
+    settings = replace(
+        settings,
+        model=settings.model and Path(settings.model).absolute(),
+        threads=settings.threads or max(1, math.floor(scaling["cpus"])),
+        device="cuda" if scaling["gpus"] and settings.device == "auto" else settings.device,
+    )
+    services: list[Service] = []  # filled in each replica's own copy
+
+    def build() -> FastAPI:
+        log_as_json()
+        services.append(Service(settings))
+        return create_app(services[0])
+
+    @serve.ingress(build)
+    class Bplat:
+        def check_health(self) -> None:
+            if any(service.faulted for service in services):
+                raise RuntimeError("the GPU failed")  # Ray then replaces this replica
+
+    size: dict[str, Any] = {"num_replicas": int(scaling["replicas"])}
+    if scaling["max_replicas"]:
+        bounds = {"min_replicas": int(scaling["replicas"]), "max_replicas": int(scaling["max_replicas"])}
+        size = {"autoscaling_config": bounds | {"target_ongoing_requests": settings.max_batch}}
+    return serve.deployment(
+        Bplat,
+        ray_actor_options={"num_cpus": scaling["cpus"], "num_gpus": scaling["gpus"]},
+        # Ray's default of 5 would never fill a batch. Above our own bound, overload gets our 429.
+        max_ongoing_requests=2 * settings.max_pending_images,
+        **size,
+    ).bind()

@@ -1,0 +1,1 @@
+"""Recipes, augmentation, the loop and the run's report."""

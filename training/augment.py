@@ -1,0 +1,68 @@
+"""The two augmentation pipelines. Both give normalised float images, [B, 3, size, size]."""
+
+from collections.abc import Callable
+
+import torch
+from PIL import Image
+from timm.data import Mixup, create_transform
+from timm.data.auto_augment import rand_augment_transform
+from timm.data.random_erasing import RandomErasing
+from torch import Tensor
+from torchvision import transforms
+
+from bplat.card import Card
+from bplat.training.recipe import Recipe
+
+RAND_AUGMENT = "rand-m9-mstd0.5-inc1"
+GEOMETRIC = ["Rotate", "ShearX", "ShearY", "TranslateXRel", "TranslateYRel"]
+SMALL = 32  # px; up to here DeiT's random resized crop gives way to a padded crop
+
+
+def light(images: Tensor, flipped: Tensor, recipe: Recipe, card: Card) -> Tensor:
+    """The `fast` recipe's: a whole uint8 batch [B, size, size, 3] at once, on the device that holds it."""
+    count, size, device = len(images), card.size, images.device
+    reach = round(recipe.shift * size)
+    places = torch.arange(size, device=device) + torch.randint(-reach, reach + 1, (2, count, 1), device=device)
+    rows, columns = (size - 1) - ((size - 1) - places.abs()).abs()  # reflected at the edges
+    if recipe.flip:
+        columns = torch.where(flipped[:, None], columns.flip(1), columns)
+    x = images[torch.arange(count, device=device)[:, None, None], rows[:, :, None], columns[:, None, :]] / 255
+
+    if recipe.color:
+        brightness, contrast, saturation = 1 + recipe.color * (2 * torch.rand(3, count, 1, 1, 1, device=device) - 1)
+        x = x.mean(3, keepdim=True).lerp(x, saturation)
+        x = (x.mean((1, 2, 3), keepdim=True).lerp(x, contrast) * brightness).clamp(0, 1)
+    x = ((x - x.new_tensor(card.mean)) / x.new_tensor(card.std)).permute(0, 3, 1, 2)
+    return RandomErasing(recipe.erase, mode="pixel", device=device)(x) if recipe.erase else x
+
+
+def deit(recipe: Recipe, card: Card) -> Callable[[Image.Image], Tensor]:
+    """The paper's: one picture at a time, from timm's parts."""
+    pipeline = create_transform(
+        card.size,
+        is_training=True,
+        hflip=0.5 if recipe.flip else 0.0,
+        auto_augment=RAND_AUGMENT,
+        interpolation="bicubic",
+        mean=tuple(card.mean),
+        std=tuple(card.std),
+        re_prob=recipe.erase,
+        re_mode="pixel",
+    )
+    steps = pipeline.transforms
+    if card.size <= SMALL or not recipe.shift:
+        square = transforms.Resize((card.size, card.size), transforms.InterpolationMode.BICUBIC)
+        steps[0] = transforms.Compose([square, transforms.RandomCrop(card.size, round(recipe.shift * card.size))])
+    if not recipe.color:
+        at = 2 if recipe.flip else 1
+        steps[at] = rand_augment_transform(RAND_AUGMENT, steps[at].ops[0].hparams, GEOMETRIC)
+    return pipeline
+
+
+def mix(images: Tensor, labels: Tensor, recipe: Recipe, classes: int) -> tuple[Tensor, Tensor]:
+    """Images and their soft targets, after mixup or cutmix if the recipe has them, and label smoothing."""
+    if recipe.mixup or recipe.cutmix:
+        even = len(images) // 2 * 2  # timm mixes pairs
+        mixer = Mixup(recipe.mixup, recipe.cutmix, label_smoothing=recipe.smoothing, num_classes=classes)
+        return mixer(images[:even], labels[:even])
+    return images, torch.nn.functional.one_hot(labels, classes) * (1 - recipe.smoothing) + recipe.smoothing / classes

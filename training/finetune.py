@@ -1,0 +1,43 @@
+"""Carrying a checkpoint's weights into a model with other classes or another image size."""
+
+import torch
+from torch import Tensor, nn
+
+from bplat.card import Card
+from bplat.evaluation import some
+
+
+def carry_over(source: nn.Module, old: Card, target: nn.Module, new: Card) -> list[str]:
+    """Load what fits into `target`, and say in words what was changed or left at its initial value."""
+    given, weights = source.state_dict(), target.state_dict()
+    head = next(name for name, module in target.named_modules() if module is target.get_classifier())  # type: ignore[operator]
+    shared = [name for name in new.classes if name in old.classes]
+    resized, fresh = [], []
+    for name, weight in weights.items():
+        before = given.get(name)
+        if before is not None and name.startswith(f"{head}.") and before.shape[1:] == weight.shape[1:]:
+            weight[[new.classes.index(c) for c in shared]] = before[[old.classes.index(c) for c in shared]]
+        elif before is not None and before.shape == weight.shape:
+            weight.copy_(before)
+        elif before is not None and name.endswith(".bias_table") and before.ndim == 3 and len(before) == len(weight):
+            weight.copy_(_resize(before, weight.shape[1:]))
+            resized.append(name)
+        else:
+            fresh.append(name)
+    for name in fresh:
+        if name.endswith(".centroids"):  # the first batch must seed them
+            weights[name.removesuffix("centroids") + "updates"].zero_()
+    target.load_state_dict(weights)
+
+    lines = []
+    if added := [name for name in new.classes if name not in shared]:
+        lines.append(f"not carried over: the classifier's rows for {some(added)}")
+    if fresh:
+        lines.append(f"not carried over, since their shapes differ: {some(fresh)}")
+    if resized:
+        lines.append(f"resized {len(resized)} position bias tables")
+    return lines
+
+
+def _resize(table: Tensor, size: torch.Size) -> Tensor:
+    return nn.functional.interpolate(table[None], size, mode="bicubic", align_corners=True)[0]

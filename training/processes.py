@@ -1,0 +1,49 @@
+"""The processes of a run: one, or those that torchrun started."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from bplat.runtime.torch_device import torch_device
+
+
+@dataclass(frozen=True)
+class Processes:
+    device: torch.device
+    rank: int = 0
+    count: int = 1
+
+    @property
+    def leader(self) -> bool:
+        """Only the leader writes."""
+        return self.rank == 0
+
+    def total(self, values: Tensor) -> Tensor:
+        values = values.to(self.device, copy=True)
+        if self.count > 1:
+            dist.all_reduce(values)
+        return values.cpu()
+
+    def wait(self) -> None:
+        self.total(torch.zeros(()))
+
+
+@contextmanager
+def join(device: str) -> Iterator[Processes]:
+    chosen, count = torch_device(device), int(os.environ.get("WORLD_SIZE", 1))
+    if chosen.type == "cuda":
+        chosen = torch_device(f"cuda:{os.environ['LOCAL_RANK']}") if count > 1 else chosen
+        torch.cuda.set_device(chosen)
+    if count == 1:
+        yield Processes(chosen)
+        return
+    dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo")
+    try:
+        yield Processes(chosen, dist.get_rank(), count)
+    finally:
+        dist.destroy_process_group()

@@ -1,0 +1,130 @@
+"""The two recipes, and how a user changes one."""
+
+import difflib
+import math
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from bplat.errors import BplatError
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The defaults are `fast` on a data set of CIFAR's size."""
+
+    epochs: int = 30
+    batch_size: int = 128  # over all processes
+    optimizer: Literal["muon", "adamw"] = "muon"
+    lr: float = 3e-3
+    min_lr: float = 0.0
+    weight_decay: float = 0.2
+    beta2: float = 0.99
+    schedule: Literal["linear", "cosine"] = "linear"
+    warmup_epochs: float = 0.5
+    smoothing: float = 0.1
+    drop_path: float = 0.0
+    centroid_loss: float = 1e-4
+    centroid_decay: float = 0.999
+    centroid_warmup: bool = True
+    augment: Literal["light", "deit"] = "light"
+    flip: bool = True
+    shift: float = 0.1  # the largest move, as a share of the side
+    color: float = 0.1  # light: how far brightness, contrast and saturation vary; deit: 0 drops the colour operations
+    erase: float = 0.0
+    mixup: float = 0.0
+    cutmix: float = 0.0
+    repeats: int = 1
+    balance: bool = True  # sample classes equally when their sizes differ
+    keep: Literal["best", "last"] = "best"  # "last" also holds out no images
+    amp: Literal["auto", "on", "off"] = "auto"
+    compile: Literal["auto", "on", "off"] = "auto"
+    model: dict[str, Any] = field(default_factory=dict)  # arguments of the architecture
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            name, kind, value = setting.name, setting.type, getattr(self, setting.name)
+            if get_origin(kind) is Literal:
+                fine, wanted = value in get_args(kind), " or ".join(get_args(kind))
+            elif kind is float:
+                below = (
+                    1 if name in ("beta2", "smoothing", "drop_path", "centroid_decay", "shift", "color") else math.inf
+                )
+                fine, wanted = type(value) in (int, float) and 0 <= value < below, f"a number in [0, {below})"
+            elif kind is int:
+                least = 2 if name == "batch_size" else 1
+                fine, wanted = type(value) is int and value >= least, f"a whole number of at least {least}"
+            else:
+                fine, wanted = (
+                    isinstance(value, get_origin(kind) or kind),
+                    "true or false" if kind is bool else "a table",
+                )  # type: ignore[arg-type]
+            if not fine:
+                raise BplatError(f"the recipe's {name} must be {wanted}, not {value!r}")
+
+
+def fast(images: int, pretrained: bool) -> Recipe:
+    """A small data set gets smaller batches and more epochs, or it would see too few steps."""
+    recipe = Recipe()
+    if images < 5000:
+        recipe = replace(recipe, epochs=40, batch_size=32, lr=1.5e-3, warmup_epochs=2.0)
+    if pretrained:
+        recipe = replace(recipe, epochs=recipe.epochs // 2, lr=recipe.lr / 3, weight_decay=0.05)
+    return recipe
+
+
+def paper(variant: str, batch_size: int | None) -> Recipe:
+    batch_size = batch_size or {"s": 128, "b": 64}.get(variant, 256)
+    return Recipe(
+        epochs=300,
+        batch_size=batch_size,
+        optimizer="adamw",
+        lr=5e-4 * batch_size / 256,
+        min_lr=1e-5,
+        weight_decay=0.05,
+        schedule="cosine",
+        warmup_epochs=5.0,
+        drop_path=0.1,
+        centroid_warmup=False,
+        augment="deit",
+        shift=0.125,
+        erase=0.25,
+        mixup=0.8,
+        cutmix=1.0,
+        repeats=3,
+        balance=False,
+        keep="last",
+    )
+
+
+def read_overrides(config: Path | None, settings: Sequence[str]) -> dict[str, Any]:
+    """A TOML file's values, and over them those of each `--set KEY=VALUE`."""
+    values: dict[str, Any] = {}
+    if config:
+        try:
+            values = tomllib.loads(config.read_text(encoding="utf-8-sig"))
+        except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+            raise BplatError(f"{config} is not a UTF-8 TOML file: {error}") from error
+    for setting in settings:
+        key, equals, text = (part.strip() for part in setting.partition("="))
+        if not equals:
+            raise BplatError(f"--set takes KEY=VALUE, not {setting!r}")
+        try:
+            value = tomllib.loads(f"value = {text.lower()}")["value"]
+        except tomllib.TOMLDecodeError:
+            value = text
+        if key.startswith("model."):
+            values["model"] = values.get("model", {}) | {key.removeprefix("model."): value}
+        else:
+            values[key] = value
+
+    values = {key.replace("-", "_"): value for key, value in values.items()}
+    known = [setting.name for setting in fields(Recipe)]
+    for key in values:
+        if key not in known:
+            close = difflib.get_close_matches(key, known) or known
+            raise BplatError(f"a recipe has no setting {key!r}: did you mean {', '.join(close)}?")
+    Recipe(**values)  # a bad value is refused before the data is read
+    return values
