@@ -44,3 +44,11 @@ class Settings:
     @property
     def files_per_request(self) -> int:
         return min(self.max_files, self.max_pending_images)
+
+
+def parse_port(text: str) -> int:
+    if text.startswith("tcp://"):  # Kubernetes sets BPLAT_PORT so for a Service named bplat
+        return Settings.port
+    if not (text.isascii() and text.isdigit() and int(text) < 2**16):
+        raise BplatError(f"the port must be a number from 0 to 65535, not {text!r}")
+    return int(text)

@@ -59,7 +59,10 @@ def plan(options: Options, dataset: Dataset, out: Path, start: Card | None) -> t
     if options.recipe == "paper":
         recipe = recipes.paper(variant, options.overrides.get("batch_size"))
     else:
-        recipe = recipes.fast(len(samples), bool(start or options.pretrained))
+        # On a CPU, Muon's iteration on a hub model's wide layers costs more than the gradients do.
+        recipe = recipes.fast(
+            len(samples), bool(start or options.pretrained), "adamw" if options.pretrained else "muon"
+        )
     recipe = replace(recipe, **options.overrides)
 
     size = options.img_size or default_size(variant, typical_side(samples))

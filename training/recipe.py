@@ -65,12 +65,12 @@ class Recipe:
                 raise BplatError(f"the recipe's {name} must be {wanted}, not {value!r}")
 
 
-def fast(images: int, pretrained: bool) -> Recipe:
+def fast(images: int, fine_tuning: bool, optimizer: Literal["muon", "adamw"] = "muon") -> Recipe:
     """A small data set gets smaller batches and more epochs, or it would see too few steps."""
-    recipe = Recipe()
+    recipe = Recipe(optimizer=optimizer)
     if images < 5000:
         recipe = replace(recipe, epochs=40, batch_size=32, lr=1.5e-3, warmup_epochs=2.0)
-    if pretrained:
+    if fine_tuning:
         recipe = replace(recipe, epochs=recipe.epochs // 2, lr=recipe.lr / 3, weight_decay=0.05)
     return recipe
 

@@ -149,7 +149,7 @@ class Run:
         progress.history.append(row)
         progress.loss_sum = progress.seconds = 0.0
 
-        if not score or recipe.keep == "last" or score.balanced >= progress.best:
+        if not score or recipe.keep == "last" or score.balanced >= progress.best or not self.folder.model.exists():
             progress.best = score.balanced if score else progress.best
             assert self.card.training
             accuracy = {name: value for name, value in row.items() if name.startswith("val_")}

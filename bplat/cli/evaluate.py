@@ -39,9 +39,7 @@ def evaluate(
         return
 
     print(f"split: {chosen.split}, {scores.images} images")
-    print(
-        f"top-1: {scores.top1:.2%}   balanced: {scores.balanced:.2%}   always the largest class: {scores.largest_class:.2%}"
-    )
+    print(f"top-1: {scores.top1:.2%}, balanced: {scores.balanced:.2%}, the largest class: {scores.largest_class:.2%}")
     width = max(5, *(len(printable(row.label)) for row in scores.classes))
     print(f"\n{'class':<{width}}  images  precision  recall")
     for row in scores.classes:

@@ -8,7 +8,7 @@ from typer import Context, Option
 
 from bplat.cli.options import Backend, Device, Model, Threads
 from bplat.errors import BplatError
-from bplat.serve.settings import Settings
+from bplat.serve.settings import Settings, parse_port
 
 LIMITS = "Limits"
 
@@ -63,16 +63,8 @@ def serve(
         raise BplatError("BPLAT_API_KEY is set but empty: give it a key, or unset it to serve without one")
     converted = {
         "model": model,
-        "port": _port(port),
+        "port": parse_port(port),
         "api_key": tuple(api_key or ()),
         "cors_origin": tuple(cors_origin or ()),
     }
     sys.exit(run(Settings(**context.params | converted)))
-
-
-def _port(text: str) -> int:
-    if text.startswith("tcp://"):  # Kubernetes sets BPLAT_PORT so for a Service named bplat
-        return Settings.port
-    if not (text.isascii() and text.isdigit() and int(text) < 2**16):
-        raise BplatError(f"the port must be a number from 0 to 65535, not {text!r}")
-    return int(text)

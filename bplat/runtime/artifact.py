@@ -6,9 +6,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
-import onnx
-from google.protobuf.message import DecodeError
-
 from bplat.card import CARD_KEY, Card, safetensors_metadata
 from bplat.errors import BplatError
 
@@ -46,8 +43,8 @@ def read_artifact(path: Path) -> Artifact:
         if content[8:10] == b'{"':
             kind, metadata = "checkpoint", safetensors_metadata(content)
         else:
-            kind, metadata = "onnx", {entry.key: entry.value for entry in onnx.load_from_string(content).metadata_props}
-    except (ValueError, DecodeError) as error:
+            kind, metadata = "onnx", _onnx_metadata(content)
+    except ValueError as error:
         raise BplatError(f"{path} is damaged, or is not a checkpoint, an ONNX file or an engine") from error
     if CARD_KEY not in metadata:
         raise BplatError(f"{path} has no model card: it is damaged, or was not written by bplat train or bplat export")
@@ -63,6 +60,16 @@ def sidecar(engine: Path) -> Path:
 
 def sidecar_text(card: Card, origin: EngineOrigin) -> str:
     return json.dumps({"engine": asdict(origin), "card": asdict(card)})
+
+
+def _onnx_metadata(content: bytes) -> dict[str, str]:
+    import onnx  # here, so that a checkpoint runs where only torch is installed
+    from google.protobuf.message import DecodeError
+
+    try:
+        return {entry.key: entry.value for entry in onnx.load_from_string(content).metadata_props}
+    except DecodeError as error:
+        raise ValueError from error
 
 
 def _engine(path: Path, content: bytes) -> Artifact:

@@ -27,7 +27,7 @@ class OpenVino:
 
         export = artifact.card.export
         assert export
-        self.precision, self._fixed = export.precision, export.batch_size
+        self.precision, self._batch = export.precision, export.batch_size or 1
         settings = {
             "INFERENCE_PRECISION_HINT": "f32",  # it would choose bf16 where the CPU has it
             "INFERENCE_NUM_THREADS": demand.threads * demand.callers,
@@ -36,13 +36,16 @@ class OpenVino:
         }
         try:
             core = openvino.Core()
-            self._compiled = core.compile_model(core.read_model(artifact.content), "CPU", settings)
+            model = core.read_model(artifact.content)
+            # Only with every shape fixed does it fold the transposes away, which gains more than batching would.
+            model.reshape([self._batch, artifact.card.size, artifact.card.size, 3])
+            self._compiled = core.compile_model(model, "CPU", settings)
         except RuntimeError as error:
             raise UnavailableError(f"OpenVINO cannot load the graph: {first_line(error)}") from error
         self._local = threading.local()
 
     def logits(self, images: Pixels) -> Logits:
-        return in_buckets(self._run, images, [self._fixed]) if self._fixed else self._run(images)
+        return in_buckets(self._run, images, [self._batch])
 
     def _run(self, images: Pixels) -> Logits:
         if not hasattr(self._local, "request"):  # a request serves one call at a time

@@ -1,0 +1,101 @@
+"""Servers on loopback, and wrk to load them."""
+
+import io
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import numpy as np
+from PIL import Image
+
+BPLAT = [sys.executable, "-m", "bplat", "serve"]
+SCRIPT = """
+wrk.method = "POST"
+wrk.body = io.open(os.getenv("BODY"), "rb"):read("*a")
+done = function(summary, latency)
+  local failed = summary.errors.status + summary.errors.timeout
+  print("RESULT", summary.requests - summary.errors.status, failed, summary.duration, latency:percentile(99))
+end
+"""
+
+
+def photograph(width: int, height: int, progressive: bool = False) -> bytes:
+    """A bundled photograph, enlarged, with grain, so that it compresses as a camera's file does."""
+    with Image.open(Path(__file__).parents[1] / "export/photos/coffee.jpg") as small:
+        pixels = np.asarray(small.resize((width, height)))
+    grain = np.random.default_rng(0).integers(0, 12, (height, width, 1), np.uint8)
+    Image.fromarray(pixels.clip(0, 244) + grain).save(file := io.BytesIO(), "JPEG", quality=88, progressive=progressive)
+    return file.getvalue()
+
+
+@dataclass(frozen=True)
+class Round:
+    answered: int
+    failed: int
+    per_second: float
+    p99_ms: float
+
+
+@dataclass(frozen=True)
+class Running:
+    port: int
+    pid: int
+    ready_seconds: float
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}/classify"
+
+    def memory_mb(self) -> float:
+        """The proportional set size of the server and its children, so that shared libraries count once."""
+        total = 0
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if os.getpgid(int(process.name)) == self.pid:
+                    total += sum(map(int, re.findall(r"(?m)^Pss:\s+(\d+)", (process / "smaps_rollup").read_text())))
+        return total / 1024
+
+    def load(self, body: bytes, connections: int, seconds: int) -> Round:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "body").write_bytes(body)
+            Path(folder, "post.lua").write_text(SCRIPT)
+            command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", "-s", "post.lua", self.url]
+            output = subprocess.check_output(command, cwd=folder, env=os.environ | {"BODY": "body"}, text=True)
+        httpx.post(self.url, content=body, timeout=120, trust_env=False)  # waits out what wrk left in the queue
+        answered, failed, microseconds, p99 = map(float, output.partition("RESULT")[2].split())
+        return Round(int(answered), int(failed), answered / microseconds * 1e6, p99 / 1e3)
+
+
+@contextmanager
+def started(command: Sequence[str | Path], env: dict[str, str] | None = None) -> Iterator[Running]:
+    """Ready means that a photograph got an answer."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    body, start = photograph(320, 240), time.monotonic()
+    with tempfile.TemporaryFile() as log, httpx.Client(timeout=60, trust_env=False) as client:
+        arguments = [*command, "--port", str(port)]
+        process = subprocess.Popen(arguments, stdout=log, stderr=log, env=os.environ | (env or {}), process_group=0)
+        try:
+            while True:
+                with suppress(httpx.TransportError):
+                    if client.post(f"http://127.0.0.1:{port}/classify", content=body).is_success:
+                        break
+                if process.poll() is not None or time.monotonic() - start > 180:
+                    log.seek(0)
+                    raise RuntimeError(f"{command} did not start:\n{log.read()[-3000:].decode(errors='replace')}")
+                time.sleep(0.1)
+            yield Running(port, process.pid, time.monotonic() - start)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()

@@ -1,0 +1,26 @@
+# docker build -f docker/gpu.Dockerfile -t bplat:gpu .
+# CUDA, cuDNN and TensorRT come from their wheels. The NVIDIA Container Toolkit mounts the host's driver (r580 or later).
+ARG BASE=python:3.12.11-slim-bookworm
+
+FROM ${BASE} AS build
+COPY . /src
+RUN sh /src/docker/install.sh gpu /src /opt/bplat
+
+FROM ${BASE}
+COPY --from=build /opt/bplat /opt/bplat
+RUN install -d -o 10001 -g 10001 /cache
+# With BPLAT_DEVICE=cuda, a container without a GPU stops instead of serving from the CPU.
+ENV PATH=/opt/bplat/bin:$PATH \
+    PYTHONDONTWRITEBYTECODE=1 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    CUDA_CACHE_PATH=/cache/cuda \
+    BPLAT_CACHE=/cache \
+    BPLAT_HOST=0.0.0.0 \
+    BPLAT_DEVICE=cuda
+VOLUME /cache
+USER 10001:10001
+EXPOSE 8000
+# The first start builds a TensorRT engine.
+HEALTHCHECK --interval=10s --timeout=5s --start-period=15m CMD ["python", "-m", "bplat.serve.probe"]
+ENTRYPOINT ["bplat"]
+CMD ["serve"]

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from bplat import pretrained
+from bplat.explain.maps import Explainer, QueryError
+from bplat.images.fit import field_of_view, to_input
+from bplat.model.pixels import PixelModel
+from bplat.runtime.artifact import read_artifact
+from tests.pictures import CAT
+
+WHOLE = (0, 0, 1, 1)
+PIXELS = to_input(CAT.read_bytes(), 32, "squash")
+
+
+@pytest.mark.parametrize("file", [pretrained.GRAPH, pretrained.CHECKPOINT])
+def test_the_maps_reproduce_what_eager_pytorch_computed_at_every_position(bundled, file):
+    seen = {}
+    sbla = bundled[0].blocks[2].attention.sbla
+    with sbla.register_forward_hook(lambda _, inputs, output: seen.update(qkv=inputs[0], output=output)):
+        PixelModel(*bundled).logits(PIXELS[None])
+    values, outputs = seen["qkv"][0, :, :, 2, 1].reshape(64, -1).numpy(), seen["output"].reshape(64, 2, -1)[:, 1]
+
+    explainer, times_picked = Explainer(read_artifact(file), 1), set()
+    for token in range(64):
+        _, maps = explainer.explain(PIXELS, WHOLE, ((token % 8 + 0.5) / 8, (token // 8 + 0.5) / 8), 2, 1)
+        assert maps.token == token
+        assert maps.picked_by == [index for index, c in enumerate(maps.clusters) if token in c.queries]
+        assert set(np.flatnonzero(maps.attention)) == {key for i in maps.picked_by for key in maps.clusters[i].keys}
+        np.testing.assert_allclose(np.array(maps.attention) @ values, outputs[token], atol=1e-4)
+        times_picked.add(len(maps.picked_by))
+    assert {0, 1, 2} <= times_picked
+
+
+def test_a_position_is_in_fractions_of_the_image_however_it_was_fitted():
+    explainer = Explainer(read_artifact(pretrained.GRAPH), 1)
+    assert explainer.explain(PIXELS, field_of_view(200, 100, "pad"), (0, 0), None, 0)[1].token == 2 * 8
+    with pytest.raises(QueryError, match="crops that position away"):
+        explainer.explain(PIXELS, field_of_view(200, 100, "crop"), (0.1, 0.5), None, 0)
+
+
+def test_the_command_draws_a_figure_and_names_a_mistake(cli):
+    assert cli("explain", CAT, "--query", "0.3,0.4", "--out", "maps.png").code == 0
+    with Image.open("maps.png") as figure:
+        assert figure.width == 1200
+    assert "from 0 to 5" in cli("explain", CAT, "--layer", 6, "--out", "maps.png").err
+    assert "two fractions" in cli("explain", CAT, "--query", "120,80", "--out", "maps.png").err

@@ -1,0 +1,112 @@
+"""Sound graphs pass the gate, and each kind of broken one is caught."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from bplat import pretrained
+from bplat.export import static_clusters
+from bplat.export.exporter import to_graph
+from bplat.export.parity import gate_for
+from bplat.export.structure import check_structure
+from bplat.runtime.artifact import read_artifact
+from bplat.runtime.backend import Demand
+from bplat.runtime.ort_backend import CpuSession
+from tests.models import TINY, lively
+
+
+def check(model, card, artifact, images=16):
+    return gate_for(model, card, "fp32", None, images, 0.5).check(artifact, CpuSession(artifact, Demand("cpu", 1)))
+
+
+def passes_both_levels(report):
+    return not report.failures and {"free", "pinned"} <= {check.name.split(",")[0] for check in report.checks}
+
+
+@pytest.mark.parametrize("variant", "ntsb")
+def test_every_variant_agrees_with_eager(variant):
+    model, card = lively(variant)
+    report = check(model, card, to_graph(model, card), images=4)
+    assert passes_both_levels(report), str(report)
+
+
+@pytest.mark.parametrize(
+    ("variant", "size", "arguments"),
+    [
+        ("n", 224, {}),
+        ("t", 224, {}),
+        ("n", 448, {}),
+        ("t", 32, {"clusters": 16}),
+        ("t", 32, {"clusters": 2, "window_size": 4}),
+        ("n", 32, {"cluster_heads": 4}),
+        ("n", 24, {"cluster_heads": 1}),
+    ],
+)
+def test_other_sizes_and_the_papers_ablations_agree_with_eager(variant, size, arguments):
+    model, card = lively(variant, size, **TINY | arguments)
+    report = check(model, card, to_graph(model, card), images=8)
+    assert passes_both_levels(report), str(report)
+
+
+def test_a_model_without_cluster_heads_agrees_with_eager():
+    model, card = lively("n", cluster_heads=0, **TINY)
+    assert not check(model, card, to_graph(model, card)).failures
+
+
+def test_a_fixed_batch_leaves_no_symbolic_dimension_and_serves_any_count(bundled):
+    artifact = to_graph(*bundled, batch=3)
+    assert onnx.load_from_string(artifact.content).graph.input[0].type.tensor_type.shape.dim[0].dim_value == 3
+    assert passes_both_levels(check(*bundled, artifact))
+
+
+def test_the_bundled_graph_is_the_bundled_checkpoint(bundled):
+    report = check(*bundled, read_artifact(pretrained.GRAPH), images=256)
+    assert passes_both_levels(report), str(report)
+    assert sum(weight.numel() for weight in bundled[0].parameters()) < 1e6
+
+
+def broken(bundled, change):
+    """The graph of a changed copy, under the true card."""
+    model = copy.deepcopy(bundled[0])
+    with torch.no_grad():
+        change(model)
+    return check(*bundled, to_graph(model, bundled[1])).failures
+
+
+def test_a_wrong_mean_is_caught(bundled):
+    model, card = bundled
+    graph = to_graph(model, replace(card, mean=[card.mean[0] + 0.01, *card.mean[1:]]))
+    failures = check(model, card, replace(graph, card=replace(graph.card, mean=card.mean))).failures
+    assert {"the card's self-test", "free, batch 1: median difference"} <= set(failures)
+
+
+def test_one_perturbed_weight_is_caught(bundled):
+    failures = broken(bundled, lambda model: model.blocks[3].ffn.reduce.weight[5, 7].add_(0.02))
+    assert "pinned, batch 16: largest difference" in failures
+
+
+def test_wrong_centroids_are_caught_by_the_picks_though_the_pinned_logits_agree(bundled):
+    failures = broken(bundled, lambda model: model.blocks[2].attention.sbla.router.centroids.neg_())
+    assert "pinned, batch 16: worst pick's shortfall" in failures
+    assert "pinned, batch 16: largest difference" not in failures
+
+
+def test_a_removed_tie_break_is_caught(bundled, monkeypatch):
+    monkeypatch.setattr(static_clusters, "tie_break", torch.zeros)
+    assert "pinned, batch 16: worst pick's shortfall" in broken(bundled, lambda model: None)
+
+
+def test_nan_logits_are_caught(bundled):
+    assert "free, batch 16: median difference" in broken(bundled, lambda model: model.head.bias.fill_(np.nan))
+
+
+def test_a_data_dependent_shape_is_caught():
+    artifact = read_artifact(pretrained.GRAPH)
+    graph = onnx.load_from_string(artifact.content)
+    graph.graph.node.append(onnx.helper.make_node("NonZero", ["logits"], ["found"]))
+    checks = check_structure(graph.SerializeToString(), artifact.card)
+    assert [check.found for check in checks] == ["none", "NonZero", "found"]

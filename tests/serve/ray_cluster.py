@@ -1,0 +1,64 @@
+"""Two replicas on a local Ray, one of them killed under load. Prints what the callers saw."""
+
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # loopback only
+
+import httpx
+import ray
+from ray import serve
+
+from bplat.serve.ray_serve import application
+
+
+def replicas():
+    details = serve.context._get_global_client().get_serve_details()["applications"]["default"]["deployments"]["Bplat"]
+    return {replica["pid"] for replica in details["replicas"] if replica["state"] == "RUNNING"}
+
+
+def load():
+    while not stop.is_set():
+        reply = client.post("/classify", content=Path(sys.argv[1]).read_bytes())
+        seen.append(reply.json()["predictions"][0]["label"] if reply.is_success else reply.status_code)
+        time.sleep(0.05)
+
+
+def wait_for(condition):
+    end = time.monotonic() + 180
+    while not condition():
+        assert time.monotonic() < end and not any(caller.done() for caller in callers), seen[-10:]
+        time.sleep(0.2)
+
+
+if __name__ == "__main__":
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=10**8, log_to_driver=False)
+    serve.start(http_options={"host": "127.0.0.1", "port": port})
+    serve.run(application({"replicas": "2", "cpus": "0.5", "backend": "onnxruntime", "device": "cpu"}))
+    client, seen, stop = (
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False),
+        [],
+        threading.Event(),
+    )
+    with ThreadPoolExecutor() as pool:
+        callers = [pool.submit(load) for _ in range(4)]
+        try:
+            wait_for(lambda: len(seen) > 20)
+            victim = min(replicas())
+            os.kill(victim, signal.SIGKILL)
+            wait_for(lambda: len(replicas() - {victim}) == 2)
+            count = len(seen)
+            wait_for(lambda: len(seen) > count + 20)
+        finally:
+            stop.set()
+    Path("seen.json").write_text(json.dumps({"answers": seen, "refusal": client.post("/classify").json()}))
+    ray.shutdown()

@@ -1,0 +1,170 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from bplat import Classifier
+from bplat.model import load_checkpoint
+from bplat.training import loop, splits
+from tests.pictures import ROOT, write_classes
+
+TINY = ["--set", "model.width=32", "--set", "model.depth=2", "--batch-size", "8", "--threads", "1", "--device", "cpu"]
+
+
+def version(run):
+    return load_checkpoint(f"{run}/model.safetensors")[1].version
+
+
+def losses(run):
+    return [json.loads(line)["loss"] for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def at_step(monkeypatch, step, action):
+    real = loop.Trainer._step
+
+    def hooked(self, images, targets):
+        if self.progress.step == step:
+            action(images)
+        return real(self, images, targets)
+
+    monkeypatch.setattr(loop.Trainer, "_step", hooked)
+
+
+def test_a_folder_is_learnt_and_then_scored_only_on_its_held_out_images(cli):
+    data = write_classes(Path("data"), {"red": 40, "green": 10, "<b>$x^$": 10})
+    (data / "red/broken.jpg").write_bytes(b"\xff\xd8\xff")
+    trained = cli("train", "--data", data, "--epochs", 6, "--lr", 0.005, *TINY)
+    assert trained.code == 0, trained.err
+    for said in ("skipping red/broken.jpg", "16 px (squash), patch 2", "48 training images, 12 held out", "unequal"):
+        assert said in trained.err
+    assert "bplat export --checkpoint runs/n/model.safetensors" in trained.out
+    assert len(json.loads(Path("runs/n/split.json").read_text())["held_out"]) == 12
+    assert json.loads(Path("runs/n/run.json").read_text())["recipe"]["lr"] == 0.005
+    assert list(Path("runs/n/tensorboard").iterdir())
+    report = Path("runs/n/report.html").read_text()
+    assert "&lt;b&gt;$x^$" in report and "<b>$x" not in report
+
+    model = ["--model", "runs/n/model.safetensors", "--json"]
+    result = json.loads(cli("eval", "--data", shutil.move(data, "moved"), *model).out)
+    assert (result["split"], result["images"], result["largest_class"]) == ("held-out", 12, 8 / 12)
+    assert result["top1"] > 0.9
+    by_name = json.loads(cli("eval", "--data", write_classes(Path("new"), {"red": 5}), *model).out)
+    assert (by_name["split"], by_name["top1"]) == ("all", 1)
+    assert "lacks: blue" in cli("eval", "--data", write_classes(Path("other"), {"blue": 1}), *model).err
+
+    before = version("runs/n")
+    assert "finished run" in cli("train", "--data", "moved", *TINY).err
+    assert "run is finished" in cli("train", "--data", "moved", "--resume").err
+    assert version("runs/n") == before
+
+
+def test_a_run_killed_outright_resumes_to_the_same_weights(cli, colours):
+    flags = ["train", "--data", colours, "--epochs", "10", "--set", "keep=last", *TINY]
+    with subprocess.Popen(
+        [sys.executable, "-m", "bplat", *flags, "--out", "killed"], stderr=subprocess.PIPE
+    ) as process:
+        while not Path("killed/model.safetensors").exists() or len(losses("killed")) < 2:
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.01)
+        process.kill()
+    assert len(losses("killed")) < 10
+    assert "cannot resume with epochs 3" in cli(*flags, "--out", "killed", "--resume", "--epochs", 3).err
+    assert cli("train", "--data", colours, "--out", "killed", "--resume", "--threads", 1, "--device", "cpu").code == 0
+    assert cli(*flags, "--out", "unbroken").code == 0
+    assert (version("killed"), losses("killed")) == (version("unbroken"), losses("unbroken"))
+
+
+def test_ctrl_c_saves_in_the_middle_of_an_epoch_of_the_papers_recipe(cli, colours, monkeypatch):
+    flags = ["train", "--data", colours, "--epochs", 2, "--recipe", "paper", *TINY]
+    assert cli(*flags, "--out", "unbroken").code == 0
+    at_step(monkeypatch, 9, lambda _: signal.raise_signal(signal.SIGINT))
+    stopped = cli(*flags, "--out", "stopped")
+    assert stopped.code == 130
+    assert "60 training images, none held out" in stopped.err and "saved after step 10" in stopped.err
+    assert cli(*flags, "--out", "stopped", "--resume").code == 0
+    assert version("stopped") == version("unbroken")
+    assert "flatters" in cli("eval", "--data", colours, "--model", "stopped/model.safetensors").err
+
+
+def test_a_run_saved_in_format_1_resumes(cli):
+    Path("old").mkdir()
+    shutil.copy(ROOT / "tests/training/resume-format-1.safetensors", "old/resume.safetensors")
+    outcome = cli("train", "--data", ROOT / "tests/training/resume-format-1", "--out", "old", "--resume")
+    assert outcome.code == 0, outcome.err
+    assert "resuming after step 3" in outcome.err
+    assert len(losses("old")) == 3
+
+
+def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(cli, colours, monkeypatch):
+    at_step(monkeypatch, 8, lambda images: images.fill_(torch.nan))
+    outcome = cli("train", "--data", colours, "--epochs", 3, *TINY)
+    assert outcome.code == 1
+    assert "NaN or infinite in epoch 2" in outcome.err
+    assert Classifier("runs/n/model.safetensors", device="cpu").card.training.epochs == 1
+
+
+def test_data_too_large_to_cache_trains_to_the_same_weights(cli, colours, monkeypatch):
+    cli("train", "--data", colours, "--epochs", 1, "--out", "cached", *TINY)
+    monkeypatch.setattr(splits, "CACHE_BYTES", 0)
+    cli("train", "--data", colours, "--epochs", 1, "--out", "streamed", *TINY)
+    assert version("streamed") == version("cached")
+
+
+def test_fine_tuning_takes_new_classes_and_a_new_size(cli, colours):
+    cli("train", "--data", colours, "--epochs", 1, "--out", "first", *TINY)
+    data = write_classes(Path("new"), {"grey": 5, "red": 5})
+    flags = ["--img-size", 24, "--lr", 0, "--set", "warmup_epochs=0", "--epochs", 1, "--out", "second"]
+    outcome = cli("train", "--data", data, "--init", "first/model.safetensors", *flags)
+    assert "rows for grey" in outcome.err and "resized 4 position bias tables" in outcome.err
+    (first, _), (second, card) = (load_checkpoint(f"{run}/model.safetensors") for run in ("first", "second"))
+    assert (card.size, card.classes) == (24, ["grey", "red"])
+    assert torch.equal(second.head.weight[1], first.head.weight[2])
+    assert torch.equal(second.blocks[1].attention.qkv.weight, first.blocks[1].attention.qkv.weight)
+
+
+def test_a_timm_architecture_trains_and_exports(cli, colours):
+    assert cli("train", "--data", colours, "--arch", "test_resnet", "--epochs", 1, "--out", "other").code == 0
+    exported = cli("export", "--checkpoint", "other/model.safetensors", "--images", 16)
+    assert exported.code == 0, exported.out + exported.err
+    assert "no cluster heads" in cli("explain", colours / "red/0.png", "--model", "other.onnx", "--out", "x.png").err
+
+
+def test_two_processes_end_with_identical_centroids_and_weights(colours):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*launcher, "--nproc-per-node=2", ROOT / "tests/training/two_processes.py", "train", "--data", colours]
+    done = subprocess.run([*command, "--epochs", "2", *TINY], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    first, second = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
+    assert not torch.equal(first["stem.norms.0.running_mean"], second["stem.norms.0.running_mean"])  # their data differ
+    assert all(torch.equal(first[name], second[name]) for name in first if "running_" not in name)
+    assert first["blocks.0.attention.sbla.router.updates"] > 10
+    assert len(losses("runs/n")) == 2
+
+
+@pytest.mark.parametrize(
+    ("layout", "flags", "cause"),
+    [
+        ({"": {"red": 3}}, [], "one class, red"),
+        ({"": {"red": 3, "blue": 0}}, [], "blue has no images"),
+        ({"": {"red": 1, "blue": 1}}, [], "too few distinct images"),
+        ({"train": {"red": 2, "blue": 2}, "val": {"Red": 1}}, [], "the train split lacks: Red"),
+        ({"": {"red": 3, "blue": 3}}, ["--img-size", 30], "use 24 or 32"),
+        ({"": {"red": 3, "blue": 3}}, ["--set", "epohcs=2"], "did you mean epochs"),
+        ({"": {"red": 3, "blue": 3}}, ["--set", "flip=sometimes"], "flip must be true or false"),
+        ({"": {"red": 3, "blue": 3}}, ["--set", "model.wings=2"], "wings"),
+        ({"": {"red": 3, "blue": 3}}, ["--arch", "nonesuch"], "no architecture"),
+    ],
+)
+def test_a_mistake_is_named_and_nothing_is_written(cli, layout, flags, cause):
+    for split, counts in layout.items():
+        write_classes(Path("data", split), counts)
+    outcome = cli("train", "--data", "data", *flags)
+    assert outcome.code == 1
+    assert cause in outcome.err
+    assert not Path("runs").exists()
