@@ -1,7 +1,5 @@
 # docker compose -f docker/compose.yaml up --build
 # For your own model: MODELS=/folder/with/it BPLAT_MODEL=/models/x.onnx docker compose ...
-name: bplat
-
 x-common: &common
   ports: ["127.0.0.1:8000:8000"]
   environment:

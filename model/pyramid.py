@@ -19,7 +19,7 @@ class FeaturePyramid(nn.Module):
         self.levels = nn.ModuleList(_level(body.num_features, out_channels, patch, stride) for stride in strides)
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        (tokens,) = self.body.forward_intermediates(images, 1, norm=True, intermediates_only=True)
+        _, (tokens,) = self.body.forward_intermediates(images, 1, norm=True)
         return {str(index): level(tokens) for index, level in enumerate(self.levels)}
 
 

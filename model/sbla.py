@@ -38,7 +38,7 @@ class SBLA(nn.Module):
         return (sums / counts.clamp(min=1)).transpose(1, 2).flatten(2).unflatten(1, (rows, columns))
 
     def _bias(self, queries: Tensor, keys: Tensor, rows: int, columns: int) -> Tensor:
-        table = self.bias_table
+        table: Tensor = self.bias_table
         if not rows == columns == self.grid:  # an offset past the table's edge takes the edge's value
             reach = self.grid - 1
             y, x = (torch.arange(1 - n, n, device=table.device).clamp(-reach, reach) + reach for n in (rows, columns))

@@ -130,7 +130,7 @@ def write_reply(
     tensors, binary = [], []
     for output in request.outputs:
         datatype, values = _values(output, rows, classes)
-        tensor = {"name": output.name, "datatype": datatype, "shape": values.shape}
+        tensor: dict[str, Any] = {"name": output.name, "datatype": datatype, "shape": values.shape}
         if request.binary if output.parameters.binary_data is None else output.parameters.binary_data:
             if datatype == "BYTES":
                 binary.append(b"".join(len(t).to_bytes(4, "little") + t for t in map(str.encode, values.flat)))

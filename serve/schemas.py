@@ -37,20 +37,18 @@ class Explained(Classified):
 
 
 FILE = {"type": "string", "format": "binary"}
-REFUSALS: dict[int | str, dict[str, Any]] = {
-    status: {"model": Error, "description": meaning}
-    for status, meaning in {
-        400: "A damaged image, an empty body or a bad parameter.",
-        401: "A missing or wrong API key.",
-        408: "The upload was too slow.",
-        413: "Past a limit.",
-        415: "Not an image in an accepted format.",
-        429: "The service is full: see Retry-After.",
-        503: "The GPU failed.",
-        504: "Past the deadline.",
-        "default": "Any other error.",
-    }.items()
+MEANINGS: dict[int | str, str] = {
+    400: "A damaged image, an empty body or a bad parameter.",
+    401: "A missing or wrong API key.",
+    408: "The upload was too slow.",
+    413: "Past a limit.",
+    415: "Not an image in an accepted format.",
+    429: "The service is full: see Retry-After.",
+    503: "The GPU failed.",
+    504: "Past the deadline.",
+    "default": "Any other error.",
 }
+REFUSALS = {status: {"model": Error, "description": meaning} for status, meaning in MEANINGS.items()}
 
 
 def request_body(forms: dict[str, Any]) -> dict[str, Any]:

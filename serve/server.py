@@ -6,6 +6,7 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import uvicorn
 
@@ -60,7 +61,11 @@ class _Server(uvicorn.Server):
         assert sockets
         host, port = sockets[0].getsockname()[:2]
         url, classifier = f"http://{f'[{host}]' if ':' in host else host}:{port}", self._service.model.classifier
-        in_use = {"backend": classifier.backend, "device": classifier.device, "precision": classifier.precision}
+        in_use: dict[str, Any] = {
+            "backend": classifier.backend,
+            "device": classifier.device,
+            "precision": classifier.precision,
+        }
         log(f"ready on {url}", url=url, **self._service.model.identity, **in_use)
 
     @contextmanager
@@ -69,7 +74,7 @@ class _Server(uvicorn.Server):
         loop = asyncio.get_running_loop()
         for name, action in {"SIGTERM": self._drain, "SIGINT": self._interrupt, "SIGHUP": self._reload}.items():
             if hasattr(signal, name):
-                signal.signal(getattr(signal, name), lambda *_, action=action: loop.call_soon_threadsafe(action))  # type: ignore[misc]
+                signal.signal(getattr(signal, name), lambda *_, action=action: loop.call_soon_threadsafe(action))
         yield
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
 

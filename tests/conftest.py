@@ -9,6 +9,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import pytest
 
+from bplat import Classifier
 from bplat.errors import UnavailableError
 from bplat.runtime.gpu import gpu_name
 from tests.pictures import write_classes
@@ -67,6 +68,11 @@ def bundled():
     from bplat.model import load_checkpoint
 
     return load_checkpoint(pretrained.CHECKPOINT)
+
+
+@pytest.fixture(scope="session")
+def eager():
+    return Classifier(backend="torch", device="cpu", threads=1)
 
 
 @pytest.fixture(scope="session")

@@ -29,5 +29,5 @@ def build_schedule(optimizer: torch.optim.Optimizer, recipe: Recipe, steps_per_e
     warmup = min(round(recipe.warmup_epochs * steps_per_epoch), steps // 2)
     shared = {"lr_min": recipe.min_lr, "warmup_t": warmup, "warmup_lr_init": 1e-6, "t_in_epochs": False}
     if recipe.schedule == "cosine":
-        return CosineLRScheduler(optimizer, steps, **shared)  # type: ignore[arg-type]
-    return PolyLRScheduler(optimizer, steps - warmup, power=1.0, warmup_prefix=True, **shared)  # type: ignore[arg-type]
+        return CosineLRScheduler(optimizer, steps, **shared)
+    return PolyLRScheduler(optimizer, steps - warmup, power=1.0, warmup_prefix=True, **shared)

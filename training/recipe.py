@@ -45,24 +45,22 @@ class Recipe:
 
     def __post_init__(self) -> None:
         for setting in fields(self):
-            name, kind, value = setting.name, setting.type, getattr(self, setting.name)
-            if get_origin(kind) is Literal:
-                fine, wanted = value in get_args(kind), " or ".join(get_args(kind))
-            elif kind is float:
-                below = (
-                    1 if name in ("beta2", "smoothing", "drop_path", "centroid_decay", "shift", "color") else math.inf
-                )
-                fine, wanted = type(value) in (int, float) and 0 <= value < below, f"a number in [0, {below})"
-            elif kind is int:
-                least = 2 if name == "batch_size" else 1
-                fine, wanted = type(value) is int and value >= least, f"a whole number of at least {least}"
-            else:
-                fine, wanted = (
-                    isinstance(value, get_origin(kind) or kind),
-                    "true or false" if kind is bool else "a table",
-                )  # type: ignore[arg-type]
+            value = getattr(self, setting.name)
+            fine, wanted = _check(setting.name, setting.type, value)
             if not fine:
-                raise BplatError(f"the recipe's {name} must be {wanted}, not {value!r}")
+                raise BplatError(f"the recipe's {setting.name} must be {wanted}, not {value!r}")
+
+
+def _check(name: str, kind: object, value: Any) -> tuple[bool, str]:
+    if get_origin(kind) is Literal:
+        return value in get_args(kind), " or ".join(get_args(kind))
+    if kind is float:
+        below = 1 if name in ("beta2", "smoothing", "drop_path", "centroid_decay", "shift", "color") else math.inf
+        return type(value) in (int, float) and 0 <= value < below, f"a number in [0, {below})"
+    if kind is int:
+        least = 2 if name == "batch_size" else 1
+        return type(value) is int and value >= least, f"a whole number of at least {least}"
+    return (type(value) is bool, "true or false") if kind is bool else (type(value) is dict, "a table")
 
 
 def fast(images: int, fine_tuning: bool, optimizer: Literal["muon", "adamw"] = "muon") -> Recipe:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Context, Option
 
@@ -61,7 +61,7 @@ def serve(
 
     if not api_key and "BPLAT_API_KEY" in os.environ:  # most likely a secret that failed to arrive
         raise BplatError("BPLAT_API_KEY is set but empty: give it a key, or unset it to serve without one")
-    converted = {
+    converted: dict[str, Any] = {
         "model": model,
         "port": parse_port(port),
         "api_key": tuple(api_key or ()),

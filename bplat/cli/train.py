@@ -47,7 +47,8 @@ def train(
     flags |= {"color": 0.0} if no_color else {}
     flags |= {"mixup": 0.0, "cutmix": 0.0} if no_mix else {}
     overrides = read_overrides(config, settings or []) | {key: flags[key] for key in flags if flags[key] is not None}
-    options = Options(variant, arch, pretrained or None, init and str(init), img_size, resize, recipe, seed, overrides)
+    start = str(init) if init else None
+    options = Options(variant, arch, pretrained or None, start, img_size, resize, recipe, seed, overrides)
 
     torch.set_num_threads(threads or min(torch.get_num_threads(), usable_cores()))
     out = out or Path("runs", arch or variant or "n")

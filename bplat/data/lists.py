@@ -13,23 +13,19 @@ LABEL_HEADERS = {"label", "class", "category", "classname", "target"}
 
 
 def read_csv(path: Path) -> Dataset:
-    text = _text(path)
-    rows, header = _table(text)
-    if header is None:
-        path_at, label_at, split_at = 0, 1, None
-    else:
+    rows, header = _table(_text(path))
+    columns: list[int | None] = [0, 1, None]  # of the path, the label and the split
+    if header is not None:
         titles = _titles(rows[header][1])
-        path_at, label_at, split_at = (
-            next((i for i, title in enumerate(titles) if title in known), None)  # type: ignore[assignment]
+        columns = [
+            next((i for i, title in enumerate(titles) if title in known), None)
             for known in (PATH_HEADERS, LABEL_HEADERS, {"split"})
-        )
+        ]
         rows = [(line, row) for line, row in rows[header + 1 :] if _titles(row) != titles]
 
     splits: dict[str, list[Sample]] = {}
     for line, row in rows:
-        file, label, split = (
-            "train" if at is None else "".join(row[at : at + 1]) for at in (path_at, label_at, split_at)
-        )
+        file, label, split = ("train" if at is None else "".join(row[at : at + 1]) for at in columns)
         if not file or not label:
             raise BplatError(f"{path}, line {line}: expected an image's path and its label")
         if split.lower() not in SPLIT_NAMES:

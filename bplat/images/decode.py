@@ -26,25 +26,25 @@ UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 
-# Pillow's own limit is process-wide and warns at 89 megapixels. open_image has the limit that we state.
-Image.MAX_IMAGE_PIXELS = None
-
 
 def open_image(data: bytes, size: int, max_pixels: int = MAX_PIXELS) -> Image.Image:
     """Read only the header. `size` is the shortest side needed, which lets a JPEG be decoded at reduced scale."""
     if not data:
         raise ImageError("the image is empty")
+    # Pillow's own limit is process-wide, and starts at 89 megapixels. It is raised only as far as ours.
+    Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, max_pixels)
+    too_large = f"the image is past the limit of {max_pixels / 1e6:g} megapixels"
     with _decoding():
         try:
             image = Image.open(io.BytesIO(data), formats=_formats())
+        except Image.DecompressionBombError:
+            raise ImageTooLargeError(too_large) from None
         except UnidentifiedImageError:
             if data.startswith(SIGNATURES) or data[8:12] in BRANDS:
                 raise ImageError("the image is truncated or damaged: its header cannot be read") from None
             raise UnsupportedImageError(f"not an image in an accepted format ({ACCEPTED})") from None
         if image.width * image.height > max_pixels:
-            raise ImageTooLargeError(
-                f"the image is {image.width}x{image.height}, past the limit of {max_pixels / 1e6:g} megapixels"
-            )
+            raise ImageTooLargeError(too_large)
         image.info["stored_pixels"] = image.width * image.height
         if image.format in ("JPEG", "MPO"):
             image.info["single_scan"] = not image.info.get("progressive") and _interleaved(data, image)
@@ -159,5 +159,5 @@ def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     """None for a profile that is damaged or for another mode, which viewers ignore too."""
     with suppress(ImageCms.PyCMSError):
         srgb = ImageCms.createProfile("sRGB")
-        return ImageCms.buildTransform(io.BytesIO(profile), srgb, mode, "RGB", flags=ImageCms.Flags.NOCACHE)  # type: ignore[arg-type]
+        return ImageCms.buildTransform(io.BytesIO(profile), srgb, mode, "RGB", flags=ImageCms.Flags.NOCACHE)
     return None

@@ -36,7 +36,7 @@ def read_artifact(path: Path) -> Artifact:
     if not path.is_file():
         raise BplatError(f"{path} is a folder, not a model file" if path.is_dir() else f"no such model file: {path}")
     content = path.read_bytes()
-    if path.suffix in (".engine", ".plan") or sidecar(path).exists():
+    if path.suffix in (".engine", ".plan"):
         return _engine(path, content)
     try:
         kind: Kind

@@ -44,7 +44,7 @@ def open_checked(artifact: Artifact, name: str, demand: Demand) -> Backend:
 def choose_backend(artifact: Artifact, backend: str, demand: Demand) -> tuple[Backend, list[str]]:
     """The first that works and passes the self-test, and why each one before it was passed over."""
     *earlier, last = candidates(artifact, backend, demand.device)
-    passed_over = []
+    passed_over: list[str] = []
     for name, device in earlier:
         try:
             return open_checked(artifact, name, replace(demand, device=device)), passed_over

@@ -27,7 +27,7 @@ class Device:
         self._call("cuInit", 0)
         self._context = self._call("cuDevicePrimaryCtxRetain", self._call("cuDeviceGet", index))
         self._owned: list[tuple[str, Any]] = []
-        weakref.finalize(self, _release, self._api, self._context, self._owned).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, _release, self._api, self._context, self._owned).atexit = False
         self.activate()
         flags = int(self._api.CUstream_flags.CU_STREAM_NON_BLOCKING)
         self._stream = self._own("cuStreamDestroy", self._call("cuStreamCreate", flags))
@@ -43,7 +43,7 @@ class Device:
     def pinned(self, shape: tuple[int, ...], dtype: type) -> NDArray[Any]:
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
         address = self._own("cuMemFreeHost", self._call("cuMemHostAlloc", size, 0))
-        return np.frombuffer((ctypes.c_char * size).from_address(int(address)), dtype).reshape(shape)
+        return np.frombuffer(memoryview((ctypes.c_char * size).from_address(int(address))), dtype).reshape(shape)
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
         self._call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self._stream)

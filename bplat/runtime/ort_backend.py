@@ -84,12 +84,12 @@ class CudaSession:
             return in_buckets(self._run, images, self._buckets)
 
     def _run(self, images: Pixels) -> Logits:
-        binding, image, logits = self._bound[len(images)]
+        binding, image, _ = self._bound[len(images)]
         try:
             image.update_inplace(images)
             binding.synchronize_inputs()
             self._session.run_with_iobinding(binding)
             binding.synchronize_outputs()
-            return logits.numpy()
+            return binding.copy_outputs_to_cpu()[0]
         except Exception as error:  # shapes are checked before this point, so what is left is the device
             raise DeviceFaultError(f"ONNX Runtime failed on {self.device}: {first_line(error)}") from error

@@ -123,9 +123,11 @@ def test_a_corrupt_byte_gives_a_picture_or_an_image_error(data, place, value):
         assert str(error)
 
 
-def test_the_pixel_limit_is_read_from_the_header():
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("height", [6001, 60000])
+def test_the_pixel_limit_is_read_from_the_header(height):
     with pytest.raises(ImageTooLargeError, match="120 megapixels"):
-        open_image(png(20000, 6001, 8, 2, b""), 32)
+        open_image(png(20000, height, 8, 2, b""), 32)
 
 
 def test_a_large_jpeg_is_decoded_small_and_a_progressive_one_is_charged_in_full():

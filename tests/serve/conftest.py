@@ -1,6 +1,5 @@
 import pytest
 
-from bplat import Classifier
 from tests.serve.process import serving
 
 
@@ -8,8 +7,3 @@ from tests.serve.process import serving
 def server():
     with serving("--threads", 2) as running:
         yield running
-
-
-@pytest.fixture(scope="session")
-def eager():
-    return Classifier(backend="torch", device="cpu", threads=1)
