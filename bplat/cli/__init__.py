@@ -1,5 +1,6 @@
 """The `bplat` command. Each subcommand imports what it needs only when it runs, so `--help` answers at once."""
 
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -58,6 +59,8 @@ def run_script(command: Callable[..., None]) -> None:
 
 def _guarded(program: typer.Typer) -> None:
     """A user's mistake ends in one line, never in a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a label need not fit the terminal's encoding
     try:
         program()
     except BplatError as error:

@@ -13,6 +13,7 @@ from bplat.runtime.gpu import gpu_index, gpu_name
 from bplat.runtime.ort_int8 import with_integer_kernels
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+IMAGES_A_THREAD = 4  # in one run on a CPU: more outgrow the cache, and are slower an image
 
 
 def open_backend(artifact: Artifact, demand: Demand) -> "CpuSession | CudaSession":
@@ -36,12 +37,13 @@ class CpuSession:
     def __init__(self, artifact: Artifact, demand: Demand) -> None:
         export = artifact.card.export
         assert export
-        self.precision, self._fixed = export.precision, export.batch_size
+        self.precision = export.precision
         graph = with_integer_kernels(artifact.content) if export.precision == "int8" else artifact.content
         self._session = open_session(graph, demand.threads)
+        self._sizes = [export.batch_size] if export.batch_size else range(1, IMAGES_A_THREAD * demand.threads + 1)
 
     def logits(self, images: Pixels) -> Logits:
-        return in_buckets(self._run, images, [self._fixed]) if self._fixed else self._run(images)
+        return in_buckets(self._run, images, self._sizes)
 
     def _run(self, images: Pixels) -> Logits:
         return self._session.run(None, {"image": images})[0]

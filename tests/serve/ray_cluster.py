@@ -39,6 +39,9 @@ def wait_for(condition):
 
 
 if __name__ == "__main__":
+    # Without this file, Ray asks the clouds' metadata addresses where it runs, even with usage statistics off.
+    os.environ["HOME"] = str(Path.cwd())
+    Path("ray_bootstrap_config.yaml").write_text("provider: {type: local}")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=10**8, log_to_driver=False)
