@@ -16,7 +16,12 @@ class BPLAT(nn.Module):
     """Normalised float images [B, 3, height, width] to logits. Any height and width will do."""
 
     def __init__(
-        self, config: Config, num_classes: int = 1000, drop_path_rate: float = 0.0, global_pool: str = "avg"
+        self,
+        config: Config,
+        num_classes: int = 1000,
+        drop_rate: float = 0.0,
+        drop_path_rate: float = 0.0,
+        global_pool: str = "avg",
     ) -> None:
         super().__init__()
         self.config = config
@@ -29,6 +34,7 @@ class BPLAT(nn.Module):
         rates = torch.linspace(0, drop_path_rate, config.depth, device="cpu").tolist()
         self.blocks = nn.ModuleList(Block(config, index, rate) for index, rate in enumerate(rates))
         self.norm: nn.Module = nn.LayerNorm(config.width)
+        self.head_drop = nn.Dropout(drop_rate)
         self.blocks.apply(_initialise)
         self.reset_classifier(num_classes, global_pool)
 
@@ -44,7 +50,7 @@ class BPLAT(nn.Module):
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
         x = x.mean(1) if self.global_pool else x
-        return x if pre_logits else self.head(x)
+        return x if pre_logits else self.head(self.head_drop(x))
 
     def centroid_loss(self) -> Tensor:
         """The last training batch's mean L1 distance to the nearest centroid. The paper weights it by 1e-4."""

@@ -1,5 +1,6 @@
 """The FastAPI application."""
 
+import re
 from pathlib import Path
 
 from fastapi import FastAPI, Request
@@ -9,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import FileResponse, Response
 from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from bplat import __version__
 from bplat.serve import oip, routes
@@ -18,6 +20,22 @@ from bplat.serve.service import Service
 
 PAGE = Path(__file__).with_name("page")
 PAGE_POLICY = "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'"
+
+
+class Shortcut:
+    """Takes a well-formed /classify straight to its route: FastAPI's dispatch costs a tenth of the whole request."""
+
+    QUERY = re.compile(rb"(?:top_k=([1-9][0-9]{0,8}))?")
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        ours = scope.get("path") == "/classify" and scope.get("method") == "POST"
+        if not (ours and (query := self.QUERY.fullmatch(scope["query_string"]))):
+            return await self._app(scope, receive, send)
+        reply = await routes.classify(Request(scope), int(query[1] or routes.TOP_K))
+        await reply(scope, receive, send)
 
 
 def create_app(service: Service) -> FastAPI:
@@ -45,6 +63,7 @@ def create_app(service: Service) -> FastAPI:
         reply.headers.update(error.headers or {})
         return reply
 
+    app.add_middleware(Shortcut)
     app.add_middleware(Gate, service=service)
     if origins := service.settings.cors_origin:  # outside the gate, so that a browser can read its refusals too
         exposed = ["Retry-After", "X-Request-ID"]

@@ -25,7 +25,7 @@ HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: 
 def as_refusal(error: Exception) -> Refusal | None:
     """None for a fault of ours, whose details belong in the log and not in a reply."""
     if isinstance(error, Refusal):
-        return error
+        return Refusal(error.status, str(error))  # a fresh one, whose traceback does not keep the body alive
     if isinstance(error, DeviceFaultError):
         return Refusal(503, "the GPU failed, and the service is restarting")
     return next((Refusal(status, str(error)) for kind, status in STATUSES if isinstance(error, kind)), None)

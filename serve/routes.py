@@ -20,6 +20,7 @@ from bplat.serve.service import Model, Service
 
 router = APIRouter(responses=schemas.REFUSALS)
 
+TOP_K = 5
 TopK = Annotated[int, Query(ge=1, description="How many classes to return. It is cut to the class count.")]
 
 
@@ -29,7 +30,7 @@ def parts(request: Request) -> tuple[Service, Model, Admitted]:
 
 
 @router.post("/classify", response_model=schemas.Classified, openapi_extra=schemas.ONE_IMAGE)
-async def classify(request: Request, top_k: TopK = 5) -> JSONResponse:
+async def classify(request: Request, top_k: TopK = TOP_K) -> JSONResponse:
     """One image: the multipart field `file`, the raw body, or JSON with base64."""
     service, model, work = parts(request)
     image = await _one_image(service, model, work.body)
@@ -38,7 +39,7 @@ async def classify(request: Request, top_k: TopK = 5) -> JSONResponse:
 
 
 @router.post("/classify/batch", response_model=schemas.BatchClassified, openapi_extra=schemas.MANY_IMAGES)
-async def classify_batch(request: Request, top_k: TopK = 5) -> JSONResponse:
+async def classify_batch(request: Request, top_k: TopK = TOP_K) -> JSONResponse:
     """Several multipart `file` fields. Each gets its predictions or its own error, in order."""
     service, model, work = parts(request)
     most = service.settings.files_per_request
@@ -58,7 +59,7 @@ async def classify_batch(request: Request, top_k: TopK = 5) -> JSONResponse:
 @router.post("/explain", response_model=schemas.Explained, openapi_extra=schemas.ONE_IMAGE)
 async def explain(
     request: Request,
-    top_k: TopK = 5,
+    top_k: TopK = TOP_K,
     layer: Annotated[int | None, Query(ge=0, description="By default, three quarters of the way up.")] = None,
     head: Annotated[int, Query(ge=0, description="Counts the cluster heads.")] = 0,
     query: Annotated[str, Query(description="X,Y in fractions of the upright image.")] = "0.5,0.5",

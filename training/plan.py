@@ -36,10 +36,12 @@ class Options:
         if self.pretrained and (not self.arch or self.init):
             raise BplatError("--pretrained goes with --arch; to start from a checkpoint, pass --init alone")
 
-    def check_against(self, saved: dict[str, Any]) -> None:
+    def check_against(self, saved: "Options", card: Card) -> None:
         """A resumed run keeps its settings: a flag may be repeated or left out, but not changed."""
-        typed, before = asdict(self) | self.overrides, saved | saved["overrides"]
-        for name, value in typed.items():
+        assert card.training
+        before = asdict(saved) | card.training.recipe | {"recipe": saved.recipe or "fast", "seed": saved.seed or 0}
+        before |= {"variant": card.architecture.removeprefix("bplat_"), "img_size": card.size, "resize": card.resize}
+        for name, value in (asdict(self) | self.overrides).items():
             if name != "overrides" and value is not None and value != before.get(name):
                 raise BplatError(f"cannot resume with {name} {value}: the run began with {before.get(name)}")
 

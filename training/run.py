@@ -43,8 +43,8 @@ class Run:
     ) -> None:
         saved = folder.load() if resume else None
         if saved:
-            options.check_against(saved.options)
-            options = Options(**saved.options)
+            typed, options = options, Options(**saved.options)
+            typed.check_against(options, saved.card)
         elif not overwrite:
             folder.refuse_if_used()
         self.folder, self.options, self.processes = folder, options, processes

@@ -87,7 +87,7 @@ def test_ctrl_c_saves_in_the_middle_of_an_epoch_of_the_papers_recipe(cli, colour
     stopped = cli(*flags, "--out", "stopped")
     assert stopped.code == 130
     assert "60 training images, none held out" in stopped.err and "saved after step 10" in stopped.err
-    assert cli(*flags, "--out", "stopped", "--resume").code == 0
+    assert cli(*flags, "--out", "stopped", "--resume", "--variant", "n", "--seed", 0).code == 0
     assert version("stopped") == version("unbroken")
     assert "flatters" in cli("eval", "--data", colours, "--model", "stopped/model.safetensors").err
 
