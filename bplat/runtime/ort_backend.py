@@ -13,7 +13,6 @@ from bplat.runtime.gpu import gpu_index, gpu_name
 from bplat.runtime.ort_int8 import with_integer_kernels
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-IMAGES_A_THREAD = 4  # in one run on a CPU: more outgrow the cache, and are slower an image
 
 
 def open_backend(artifact: Artifact, demand: Demand) -> "CpuSession | CudaSession":
@@ -40,7 +39,10 @@ class CpuSession:
         self.precision = export.precision
         graph = with_integer_kernels(artifact.content) if export.precision == "int8" else artifact.content
         self._session = open_session(graph, demand.threads)
-        self._sizes = [export.batch_size] if export.batch_size else range(1, IMAGES_A_THREAD * demand.threads + 1)
+        # A run that outgrows the cache is slower an image. Only the smallest model gains from several a thread.
+        small = artifact.card.architecture == "bplat_n" and artifact.card.size <= 64
+        most = demand.threads * (4 if small else 1)
+        self._sizes = [export.batch_size] if export.batch_size else range(1, most + 1)
 
     def logits(self, images: Pixels) -> Logits:
         return in_buckets(self._run, images, self._sizes)
