@@ -108,7 +108,9 @@ class Gate:
 def gate_for(model: nn.Module, card: Card, precision: str, data: str | None, images: int, max_drop: float) -> Gate:
     if precision != "fp32" and data:
         return Gate(model, card, for_reduced_precision(data, card), images, max_drop)
-    return Gate(model, card, for_parity(data, card, images - images // 4), images, max_drop)
+    # Reduced precision does change a few classes, and 192 images cannot tell 0.5% of them from 1%.
+    count = images - images // 4 if precision == "fp32" else 4 * images
+    return Gate(model, card, for_parity(data, card, count), images, max_drop)
 
 
 def _in_batches(logits: Callable[[Pixels], Logits], images: Pixels, batch: int, title: str) -> Logits:
