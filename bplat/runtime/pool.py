@@ -8,7 +8,6 @@ from bplat.runtime.backend import Demand, Pixels
 from bplat.runtime.choice import open_checked
 from bplat.runtime.classifier import Classifier
 
-
 SHARED_FROM = 0.02  # seconds an image on one core; below it, waking other cores costs more than they save
 
 
