@@ -33,7 +33,7 @@ class Router(nn.Module):
         tokens, clusters = qk.shape[3], self.centroids.shape[1]
         scores = cosines - tie_break(tokens, qk.device)
         if self.training:
-            self._learn(qk.float() * qk.shape[-1] ** -0.5, cosines.argmax(-2))
+            self._learn(qk.float() * qk.shape[-1] ** -0.5, cosines.max(-2).indices)  # argmax is 14x slower
         return scores.topk(max(1, tokens // clusters), sorted=False).indices
 
     @torch.no_grad()
