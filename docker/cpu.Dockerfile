@@ -2,6 +2,9 @@
 ARG BASE=python:3.12.11-slim-bookworm
 
 FROM ${BASE} AS build
+# For the CPU kernels. The compiler stays in this stage, and Debian keeps no old versions to pin.
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 COPY . /src
 RUN sh /src/docker/install.sh cpu /src /opt/bplat
 

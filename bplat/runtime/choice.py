@@ -4,6 +4,7 @@ import importlib
 from dataclasses import replace
 
 from bplat.errors import BplatError, UnavailableError, first_line
+from bplat.runtime import kernels
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import Backend, Demand
 from bplat.runtime.selftest import SelfTestError, run_self_test
@@ -25,6 +26,8 @@ def candidates(artifact: Artifact, backend: str, device: str) -> list[tuple[str,
     if not able:
         runners = " or ".join(dict(CANDIDATES[artifact.kind]))
         raise BplatError(f"{artifact.path} is {KINDS[artifact.kind]}, which runs in {runners}, not in {backend}")
+    if kernels.suit(artifact.card) and kernels.library():  # with them, ONNX Runtime is the faster on a CPU
+        able.sort(key=lambda candidate: candidate[0] == "openvino")
     if device == "auto":
         return [(name, "cpu" if kind == "cpu" else "cuda:0") for name, kind in able]
     # With no match, the backend itself says why it cannot use this device.
@@ -43,11 +46,12 @@ def open_checked(artifact: Artifact, name: str, demand: Demand) -> Backend:
 
 def choose_backend(artifact: Artifact, backend: str, demand: Demand) -> tuple[Backend, list[str]]:
     """The first that works and passes the self-test, and why each one before it was passed over."""
-    *earlier, last = candidates(artifact, backend, demand.device)
-    passed_over: list[str] = []
-    for name, device in earlier:
+    passed_over, failures = list[str](), dict[str, BplatError]()
+    for name, device in candidates(artifact, backend, demand.device):
         try:
             return open_checked(artifact, name, replace(demand, device=device)), passed_over
         except (UnavailableError, SelfTestError) as error:
             passed_over.append(f"{name} on {device}: {first_line(error)}")
-    return open_checked(artifact, last[0], replace(demand, device=last[1])), passed_over
+            failures[name] = error
+    # ONNX Runtime is always installed, so its reason is the one that says most about the file.
+    raise failures.get("onnxruntime", failures[name])

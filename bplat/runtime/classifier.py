@@ -11,6 +11,7 @@ from bplat import pretrained
 from bplat.errors import BplatError
 from bplat.images.fit import to_input
 from bplat.machine import parse_device, usable_cores
+from bplat.runtime import kernels
 from bplat.runtime.artifact import read_artifact
 from bplat.runtime.backend import Demand, Logits, Pixels
 from bplat.runtime.choice import choose_backend
@@ -85,6 +86,8 @@ def start_up_notes(classifier: Classifier, bundled: bool) -> list[str]:
     """What a command tells its user about the model that it loaded."""
     card = classifier.card
     lines = [f"passed over {reason}" for reason in classifier._passed_over]
+    if classifier.device == "cpu" and kernels.suit(card) and not kernels.library():
+        lines.append("running without the faster CPU kernels: they need x86-64 Linux, AVX2, and gcc when installing")
     if bundled:
         lines.append(f"no --model given: using the bundled {card.name}, which knows only {', '.join(card.classes)}")
     if not card.trained:

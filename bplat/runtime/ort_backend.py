@@ -7,9 +7,11 @@ import numpy as np
 import onnxruntime as ort
 
 from bplat.errors import BplatError, DeviceFaultError, UnavailableError, first_line
+from bplat.runtime import kernels
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import Demand, Logits, Pixels, buckets_up_to, in_buckets
 from bplat.runtime.gpu import gpu_index, gpu_name
+from bplat.runtime.ort_fused import with_fused_kernels
 from bplat.runtime.ort_int8 import with_integer_kernels
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -19,8 +21,12 @@ def open_backend(artifact: Artifact, demand: Demand) -> "CpuSession | CudaSessio
     return CpuSession(artifact, demand) if demand.device == "cpu" else CudaSession(artifact, demand)
 
 
-def open_session(graph: bytes, threads: int, providers: list[Any] | None = None) -> ort.InferenceSession:
+def open_session(
+    graph: bytes, threads: int, providers: list[Any] | None = None, operators: str | None = None
+) -> ort.InferenceSession:
     options = ort.SessionOptions()
+    if operators:
+        options.register_custom_ops_library(operators)
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # errors reach us as exceptions
     options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs the cores are for decoding
@@ -30,6 +36,15 @@ def open_session(graph: bytes, threads: int, providers: list[Any] | None = None)
         raise BplatError(f"ONNX Runtime cannot load the graph: {first_line(error)}") from error
 
 
+def for_cpu(artifact: Artifact) -> tuple[bytes, str | None]:
+    """The graph as the CPU provider runs it fastest, and the library of operators that it then needs."""
+    assert artifact.card.export
+    precision, library = artifact.card.export.precision, kernels.library()
+    fused = with_fused_kernels(artifact.content) if library and kernels.suit(artifact.card) else None
+    graph = fused or artifact.content
+    return with_integer_kernels(graph) if precision == "int8" else graph, library if fused else None
+
+
 class CpuSession:
     name, device = "onnxruntime", "cpu"
 
@@ -37,8 +52,8 @@ class CpuSession:
         export = artifact.card.export
         assert export
         self.precision = export.precision
-        graph = with_integer_kernels(artifact.content) if export.precision == "int8" else artifact.content
-        self._session = open_session(graph, demand.threads)
+        graph, operators = for_cpu(artifact)
+        self._session = open_session(graph, demand.threads, operators=operators)
         # A run that outgrows the cache is slower an image. Only the smallest model gains from several a thread.
         small = artifact.card.architecture == "bplat_n" and artifact.card.size <= 64
         most = demand.threads * (4 if small else 1)

@@ -57,6 +57,7 @@ def test_a_command_that_lacks_its_extra_prints_the_install_line(cli, monkeypatch
 
 def test_bench_compares_each_backend_with_eager(cli):
     table = json.loads(cli("bench", "--json", "--device", "cpu", "--batch-size", 2, "--rounds", 2, "--threads", 1).out)
-    assert [row["backend"] for row in table["rows"]] == [f"{b} cpu fp32" for b in ("torch", "openvino", "onnxruntime")]
+    baseline, *others = (row["backend"] for row in table["rows"])
+    assert [baseline, *sorted(others)] == [f"{name} cpu fp32" for name in ("torch", "onnxruntime", "openvino")]
     assert table["rows"][0]["speed"]["median"] == 1
     assert table["fastest"] == min(table["rows"], key=lambda row: row["ms_per_batch"])

@@ -1,0 +1,44 @@
+/* The parts of a BPLAT block that lie between its matrix products. Tokens are rows of floats. */
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+
+#define STEP 16 /* every width is a multiple of this, and so of both vector sizes */
+#define TAPS 10 /* rows of a depthwise convolution's weights: nine places and the bias */
+
+typedef struct {
+    const float *gain, *shift;
+    float epsilon;
+} Norm;
+
+/* One image's tokens, [grid, grid, width], and the convolution over them. */
+typedef struct {
+    const float *tokens, *taps;
+    int64_t grid, width;
+} Depthwise;
+
+/* One image's attention. Its window heads come first. */
+typedef struct {
+    const float *qk; /* [N, 2 * width] */
+    Depthwise v;
+    int64_t d; /* a head's width */
+
+    int64_t window_heads, windows, window_size, biased_windows; /* the last is 1 if all windows share their bias */
+    const int32_t *members;                                     /* [windows, window_size], the tokens of each */
+    const float *window_bias; /* [biased_windows, window_heads, keys, queries rounded up to STEP] */
+
+    int64_t clusters;
+    Norm sphere;
+    const float *centroids;  /* [cluster heads, clusters, d] */
+    const float *tie_break;  /* [N] */
+    const float *bias_table; /* [cluster heads, 2 * grid - 1, 2 * grid - 1] */
+} Attention;
+
+void layer_norm(const Norm *norm, const float *x, int64_t width, float *out);
+void activate(const float *x, int64_t count, float *out);
+/* Channels first to last - 1 of one row of the grid. From here on, `out` is the whole image's [N, width]. */
+void convolve(const Depthwise *layer, int64_t row, int64_t first, int64_t last, float *out);
+/* u + GELU(convolution of u), for one row of the grid. */
+void mix(const Depthwise *u, int64_t row, float *out);
+/* One head's channels: its attention plus the position encoding. False if memory ran out. */
+bool attend(const Attention *attention, int64_t head, float *out);
