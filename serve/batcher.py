@@ -26,9 +26,14 @@ class _Job(Generic[T, R]):
 
 
 class Batcher(Generic[T, R]):
-    """Runs up to `lanes` batches at once, each in a thread. Used only from the event loop."""
+    """Runs up to `lanes` batches at once, each in a thread. Used only from the event loop.
 
-    def __init__(self, run: Callable[[list[T]], Sequence[R]], lanes: int, max_batch: int, metrics: Metrics) -> None:
+    An exception among `run`'s results fails that item alone.
+    """
+
+    def __init__(
+        self, run: Callable[[list[T]], Sequence[R | Exception]], lanes: int, max_batch: int, metrics: Metrics
+    ) -> None:
         self._run, self._lanes, self._max_batch, self._metrics = run, lanes, max_batch, metrics
         self._pool = ThreadPoolExecutor(lanes, "infer")
         self._queue: deque[_Job[T, R]] = deque()
@@ -68,11 +73,11 @@ class Batcher(Generic[T, R]):
         self._metrics.queue_depth.dec(waiting - len(self._queue))
         return jobs
 
-    def _timed(self, items: list[T]) -> tuple[Sequence[R], float]:
+    def _timed(self, items: list[T]) -> tuple[Sequence[R | Exception], float]:
         start = time.perf_counter()
         return self._run(items), time.perf_counter() - start
 
-    def _finish(self, jobs: list[_Job[T, R]], call: asyncio.Future[tuple[Sequence[R], float]]) -> None:
+    def _finish(self, jobs: list[_Job[T, R]], call: asyncio.Future[tuple[Sequence[R | Exception], float]]) -> None:
         self._running -= 1
         if error := call.exception():
             for job in jobs:
@@ -81,9 +86,11 @@ class Batcher(Generic[T, R]):
         else:
             results, seconds = call.result()
             self._seconds_each += 0.25 * (max(seconds, 1e-6) / len(jobs) - self._seconds_each)
-            self._metrics.stage("inference", seconds)
-            self._metrics.batch_size.observe(len(jobs))
             for job, result in zip(jobs, results, strict=True):
-                if not job.answer.done():
+                if job.answer.done():
+                    continue
+                if isinstance(result, Exception):
+                    job.answer.set_exception(result)
+                else:
                     job.answer.set_result(result)
         self._dispatch()

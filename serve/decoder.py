@@ -61,18 +61,19 @@ class Decoder:
     async def decode(self, data: bytes, card: Card) -> Decoded:
         abandoned = threading.Event()
         try:
-            return await self.off_loop(lambda: self._decode(data, card, abandoned))
+            return await self.off_loop(lambda: self.decode_here(data, card, abandoned))
         finally:
             abandoned.set()
 
-    def _decode(self, data: bytes, card: Card, abandoned: threading.Event) -> Decoded:
+    def decode_here(self, data: bytes, card: Card, abandoned: threading.Event | None = None) -> Decoded:
+        """Blocks, so it is for a worker thread."""
         start, limit = time.perf_counter(), self._settings.decode_mib
         image = open_image(data, card.size, round(self._settings.max_megapixels * 1e6))
         needed = memory_needed(image)
         if needed > limit * MIB:
             raise ImageTooLargeError(f"decoding the image takes {needed // MIB} MiB, past the budget of {limit} MiB")
         with self._budget.holding(needed):
-            if abandoned.is_set():
+            if abandoned and abandoned.is_set():
                 raise CancelledError
             try:
                 seen = as_seen(image, card.size)

@@ -11,7 +11,7 @@ class Metrics:
         ProcessCollector(registry=registry)
         self.requests = Counter("bplat_requests", "Requests answered.", ["route", "status"], registry=registry)
         self.reloads = Counter("bplat_reloads", "Model reloads.", ["result"], registry=registry)
-        self.queue_depth = Gauge("bplat_queue_depth", "Decoded images waiting for a batch.", registry=registry)
+        self.queue_depth = Gauge("bplat_queue_depth", "Images waiting for a batch.", registry=registry)
         self.pending_images = Gauge("bplat_pending_images", "Images admitted and not yet answered.", registry=registry)
         self.pending_bytes = Gauge("bplat_pending_bytes", "Bytes admitted and not yet answered.", registry=registry)
         sizes = [2**power for power in range(9)]

@@ -10,8 +10,8 @@ from bplat.serve import oip_codec as codec
 from bplat.serve import schemas
 from bplat.serve.decoder import Decoded
 from bplat.serve.errors import Refusal, error_reply
+from bplat.serve.model import Model
 from bplat.serve.routes import decode_each, parts
-from bplat.serve.service import Model
 
 router = APIRouter(tags=["Open Inference Protocol"], responses={"default": {"model": schemas.Error}})
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request
@@ -10,17 +11,19 @@ from starlette.responses import JSONResponse
 
 from bplat.errors import ImageError
 from bplat.explain.maps import QueryError, parse_query
-from bplat.runtime.backend import Logits
+from bplat.runtime.backend import Logits, Pixels
 from bplat.runtime.classifier import top_predictions
 from bplat.serve import bodies, schemas
 from bplat.serve.decoder import Decoded
 from bplat.serve.errors import Refusal
 from bplat.serve.gate import Admitted
-from bplat.serve.service import Model, Service
+from bplat.serve.model import Model, Source
+from bplat.serve.service import Service
 
 router = APIRouter(responses=schemas.REFUSALS)
 
 TOP_K = 5
+SMALL_BODY = 2**18  # bytes; up to here, a hand-over between threads is a large share of a decode
 TopK = Annotated[int, Query(ge=1, description="How many classes to return. It is cut to the class count.")]
 
 
@@ -33,8 +36,12 @@ def parts(request: Request) -> tuple[Service, Model, Admitted]:
 async def classify(request: Request, top_k: TopK = TOP_K) -> JSONResponse:
     """One image: the multipart field `file`, the raw body, or JSON with base64."""
     service, model, work = parts(request)
-    image = await _one_image(service, model, work.body)
-    (logits,) = await model.logits([image.pixels], work.deadline)
+    image: Source
+    if model.may_decode and len(work.body) <= SMALL_BODY:
+        image = partial(_decode_here, service, model, work.body)
+    else:
+        image = (await _one_image(service, model, work.body)).pixels
+    (logits,) = await model.logits([image], work.deadline)
     return JSONResponse(model.identity | _predictions(model, logits, top_k))
 
 
@@ -92,6 +99,10 @@ async def decode_each(service: Service, model: Model, files: Sequence[bytes]) ->
 async def _one_image(service: Service, model: Model, body: bytes) -> Decoded:
     data = body if bodies.is_raw(body) else await service.decoder.off_loop(lambda: bodies.one_image(body))
     return await service.decoder.decode(data, model.card)
+
+
+def _decode_here(service: Service, model: Model, body: bytes) -> Pixels:
+    return service.decoder.decode_here(body if bodies.is_raw(body) else bodies.one_image(body), model.card).pixels
 
 
 def _predictions(model: Model, logits: Logits, top_k: int) -> dict[str, Any]:

@@ -2,57 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from bplat.errors import BplatError, DeviceFaultError
-from bplat.explain.maps import Explainer
 from bplat.machine import usable_cores
-from bplat.runtime.backend import Logits, Pixels
-from bplat.runtime.classifier import Classifier, start_up_notes
-from bplat.runtime.pool import Pool
 from bplat.serve.admission import Admission
-from bplat.serve.batcher import Batcher
 from bplat.serve.decoder import Decoder
 from bplat.serve.logs import log
 from bplat.serve.metrics import Metrics
+from bplat.serve.model import Model
 from bplat.serve.settings import MIB, Settings
-
-
-class Model:
-    """One loaded model and its queue. A request keeps the one that it began with, so a reload drops nothing."""
-
-    def __init__(self, settings: Settings, admission: Admission, metrics: Metrics) -> None:
-        threads = settings.threads or usable_cores()
-        self.classifier = classifier = Classifier(
-            settings.model,
-            backend=settings.backend,
-            device=settings.device,
-            threads=threads,
-            precision=settings.precision,
-            max_batch=settings.max_batch,
-        )
-        self.card, self.name = classifier.card, settings.name or classifier.card.name
-        self.explainer = Explainer(classifier._artifact, threads)
-        pool = Pool(classifier, threads)
-        self._batcher = Batcher[Pixels, Logits](
-            lambda images: pool.logits(images, alone=admission.images <= 1), pool.lanes, settings.max_batch, metrics
-        )
-        self.identity: dict[str, Any] = {"model": self.name, "version": self.card.version}
-        if not self.card.trained:
-            self.identity["trained"] = False
-        for line in start_up_notes(classifier, bundled=settings.model is None):
-            log(line)
-
-    async def logits(self, images: Sequence[Pixels], deadline: float) -> list[Logits]:
-        answers = self._batcher.submit(images, deadline)
-        try:
-            return [await answer for answer in answers]
-        finally:
-            for answer in answers:
-                if not answer.cancel() and not answer.cancelled():
-                    answer.exception()  # one failure is reported for the request; asyncio would log the others
 
 
 class Service:

@@ -48,6 +48,7 @@ def open_image(data: bytes, size: int, max_pixels: int = MAX_PIXELS) -> Image.Im
         image.info["stored_pixels"] = image.width * image.height
         if image.format in ("JPEG", "MPO"):
             image.info["single_scan"] = not image.info.get("progressive") and _interleaved(data, image)
+            image.decodermaxblock = len(data)  # in one call, not one for each 64 kB
             image.draft(None, (2 * size, 2 * size))
     return image
 

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from bplat.serve.decoder import Budget
-from tests.pictures import drawn_png, encode
+from tests.pictures import CAT, drawn_png, encode
 from tests.serve.process import serving, until
 
 PICTURE = drawn_png(1)
@@ -81,6 +81,23 @@ def test_waiting_requests_are_gathered_into_batches():
         files = [("file", PICTURE)] * 100
         assert len(server.post("/classify/batch", files=files).json()["results"]) == 100
         assert server.metric("bplat_batch_size_count") < server.metric("bplat_batch_size_sum") == 100
+
+
+def test_a_bad_image_fails_alone_among_its_batch_mates(eager):
+    bodies = [PICTURE, PICTURE[:-40], CAT.read_bytes(), b"text", b"{}", PICTURE]
+    with serving(command=STEERED) as server, ThreadPoolExecutor(len(bodies) + 1) as pool:
+        for _ in range(10):  # batches grow once the model is known to be quick
+            server.post("/classify", content=PICTURE)
+        Path("hold").touch()
+        pool.submit(server.post, "/classify", content=PICTURE)
+        until(lambda: server.metric('bplat_stage_seconds_count{stage="decode"}') == 11)
+        replies = [pool.submit(server.post, "/classify", content=body) for body in bodies]
+        until(lambda: server.metric("bplat_queue_depth") == len(bodies))
+        Path("hold").unlink()
+        assert [reply.result().status_code for reply in replies] == [200, 400, 200, 415, 400, 200]
+        for place in (0, 2, 5):
+            best = replies[place].result().json()["predictions"][0]
+            assert best["score"] == pytest.approx(eager.classify(bodies[place])[0].score, abs=1e-5)
 
 
 def test_a_bug_shows_no_detail_and_a_device_fault_ends_the_process():
