@@ -18,7 +18,7 @@ from bplat.model.pixels import PixelModel
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import Demand, Pixels
 from bplat.runtime.choice import open_checked
-from bplat.runtime.ort_int8 import with_integer_kernels
+from bplat.runtime.ort_backend import for_cpu, open_session
 
 
 def operator_profile(graph: Artifact, image: Pixels, threads: int) -> str:
@@ -26,7 +26,10 @@ def operator_profile(graph: Artifact, image: Pixels, threads: int) -> str:
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 3
         options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
-        session = ort.InferenceSession(with_integer_kernels(graph.content), options, ["CPUExecutionProvider"])
+        content, operators = for_cpu(graph)
+        if operators:
+            options.register_custom_ops_library(operators)
+        session = ort.InferenceSession(content, options, ["CPUExecutionProvider"])
         for _ in range(10):
             session.run(None, {"image": image})
         with open(session.end_profiling(), "rb") as file:  # noqa: PTH123
@@ -55,6 +58,8 @@ def main(
         torch._inductor.config.freezing = True  # its best setting for inference
         fast = torch.compile(eager, dynamic=False)
         contenders["torch.compile"] = torch.no_grad()(lambda pixels: fast(torch.from_numpy(pixels)))
+    bare = open_session(graphs["fp32"].content, threads)
+    contenders["fp32, onnxruntime, no kernels"] = lambda pixels: bare.run(None, {"image": pixels})[0]
     for name, graph in graphs.items():
         for backend in ("onnxruntime", "openvino"):
             contenders[f"{name}, {backend}"] = open_checked(graph, backend, Demand("cpu", threads)).logits

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ import numpy as np
 from PIL import Image
 
 BPLAT = [sys.executable, "-m", "bplat", "serve"]
+# In /proc/PID/smaps: a mapping's offset and file, its resident kB, and how many of those are the process's own copies.
+MAPPING = re.compile(r"(?ms)^\w+-\w+ \S+ ([^\n]+)$.*?^Rss:\s+(\d+).*?^Anonymous:\s+(\d+)")
 SCRIPT = """
 wrk.method = "POST"
 wrk.body = io.open(os.getenv("BODY"), "rb"):read("*a")
@@ -57,13 +60,15 @@ class Running:
         return f"http://127.0.0.1:{self.port}/classify"
 
     def memory_mb(self) -> float:
-        """The proportional set size of the server and its children, so that shared libraries count once."""
-        total = 0
+        """Resident memory of the server and its children. What they share counts once, and other servers not at all."""
+        own, files = 0, Counter[str]()
         for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
                 if os.getpgid(int(process.name)) == self.pid:
-                    total += sum(map(int, re.findall(r"(?m)^Pss:\s+(\d+)", (process / "smaps_rollup").read_text())))
-        return total / 1024
+                    own += sum(map(int, re.findall(r"Pss_Anon:\s+(\d+)", (process / "smaps_rollup").read_text())))
+                    mappings = MAPPING.findall((process / "smaps").read_text())
+                    files |= Counter({place: int(resident) - int(written) for place, resident, written in mappings})
+        return (own + files.total()) / 1024
 
     def load(self, body: bytes, connections: int, seconds: int) -> Round:
         with tempfile.TemporaryDirectory() as folder:

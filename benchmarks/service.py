@@ -13,19 +13,27 @@ from typing import Annotated
 import typer
 
 from benchmarks.servers import BPLAT, Round, Running, photograph, started
-from bplat import pretrained
+from bplat import Classifier, pretrained
 from bplat.benchmark import describe_machine
 from bplat.machine import usable_cores
-from bplat.runtime.timing import Spread
+from bplat.runtime.timing import Spread, race
 
 PEERS = ("fastapi", "litserve", "mosec")
 
 
-def compare(servers: dict[str, Running], body: bytes, connections: int, rounds: int, seconds: int) -> None:
+def compare(
+    servers: dict[str, Running], direct: Classifier, body: bytes, connections: int, rounds: int, seconds: int
+) -> None:
     results: dict[str, list[Round]] = {name: [] for name in servers}
+    floors = []  # seconds to decode and classify with no HTTP at all, which no server can beat with one caller
     for _ in range(rounds):
         for name, server in servers.items():
             results[name].append(server.load(body, connections, seconds))
+        if connections == 1:
+            floors += race({"direct": lambda: direct.classify(body)}, 1, seconds / 4)["direct"].seconds
+    if floors:
+        share = Spread.of([ours.per_second * floor for ours, floor in zip(results["bplat"], floors, strict=True)])
+        print(f"  {'no HTTP':<20} {1 / statistics.median(floors):7.1f}/s  bplat over it: {share}")
     for name, theirs in results.items():
         pairs = [(ours, their) for ours, their in zip(results["bplat"], theirs, strict=True) if their.answered]
         speed = Spread.of([ours.per_second / their.per_second for ours, their in pairs] or [float("nan")])
@@ -50,6 +58,7 @@ def main(
     settings = {"latency": (1, cores, 1), "throughput": (cores, 1, 8)}
     bodies = {"small": photograph(320, 240), "large": photograph(4000, 3000)}
     print(f"{describe_machine()}; {cores} cores, shared with wrk; {rounds} rounds of {seconds} s")
+    direct = Classifier(model, backend=backend, device="cpu")
     with ExitStack() as stack:
         ours = stack.enter_context(started([*BPLAT, "--model", model, "--backend", backend, "--device", "cpu"]))
         print(f"bplat was ready in {ours.ready_seconds:.1f} s")
@@ -67,7 +76,8 @@ def main(
             print(f"{case} ({len(body) // 1000} kB)")
             trial = {key: server.load(body, connections, seconds).per_second for key, server in peers.items()}
             best = [max(((peer, name) for name in settings), key=trial.__getitem__) for peer in PEERS]
-            compare({"bplat": ours} | {" ".join(key): peers[key] for key in best}, body, connections, rounds, seconds)
+            servers = {"bplat": ours} | {" ".join(key): peers[key] for key in best}
+            compare(servers, direct, body, connections, rounds, seconds)
 
 
 if __name__ == "__main__":
