@@ -42,7 +42,9 @@ def for_cpu(artifact: Artifact) -> tuple[bytes, str | None]:
     precision, library = artifact.card.export.precision, kernels.library()
     fused = with_fused_kernels(artifact.content) if library and kernels.suit(artifact.card) else None
     graph = fused or artifact.content
-    return with_integer_kernels(graph) if precision == "int8" else graph, library if fused else None
+    if precision == "int8":
+        graph = with_integer_kernels(graph, ours=bool(fused) and kernels.multiply_bytes_faster())
+    return graph, library if fused else None
 
 
 class CpuSession:

@@ -5,24 +5,21 @@ then holds the result to eager PyTorch.
 """
 
 import re
-from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from bplat.runtime.kernels import STEP
-
-DOMAIN = "bplat"
-Operand = str | NDArray[Any]
+from bplat.runtime.ort_rewrite import DOMAIN, Operand, Rewrite
 
 
 def with_fused_kernels(graph: bytes) -> bytes | None:
     """None for a graph that they do not fit: an odd width, or one that another tool has rewritten."""
     model = onnx.load_from_string(graph)
     blocks = [found[1] for node in model.graph.node if (found := re.fullmatch(r"(blocks\.\d+/)Gemm_0", node.name))]
-    rewrite = _Rewrite(model.graph)
+    rewrite = Rewrite(model.graph)
     try:
         if not blocks or rewrite.constant(f"{blocks[0]}LayerNormalization_0", 1).size % STEP:
             return None
@@ -35,7 +32,7 @@ def with_fused_kernels(graph: bytes) -> bytes | None:
     return model.SerializeToString()
 
 
-def _fuse_block(r: "_Rewrite", block: str) -> None:
+def _fuse_block(r: Rewrite, block: str) -> None:
     for norm in (f"{block}LayerNormalization_{index}" for index in range(3)):
         r.replace(norm, "Norm", r.nodes[norm].input[0], *_norm(r, norm))
     r.replace(f"{block}Gelu_0", "Gelu", f"{block}Gemm_3")
@@ -61,37 +58,11 @@ def _fuse_block(r: "_Rewrite", block: str) -> None:
     )
 
 
-def _norm(r: "_Rewrite", name: str) -> list[Operand]:
+def _norm(r: Rewrite, name: str) -> list[Operand]:
     node = r.nodes[name]
     return [*node.input[1:], np.array(helper.get_node_attr_value(node, "epsilon"), np.float32)]
 
 
-def _taps(r: "_Rewrite", convolution: str) -> NDArray[np.float32]:
+def _taps(r: Rewrite, convolution: str) -> NDArray[np.float32]:
     weight, bias = r.constant(convolution, 1), r.constant(convolution, 2)
     return np.vstack([weight.reshape(-1, 9).T, bias])
-
-
-class _Rewrite:
-    def __init__(self, graph: onnx.GraphProto) -> None:
-        self._graph, self._constants = graph, {tensor.name: tensor for tensor in graph.initializer}
-        self.nodes = {node.name: node for node in graph.node}
-
-    def constant(self, node: str, place: int) -> NDArray[Any]:
-        return numpy_helper.to_array(self._constants[self.nodes[node].input[place]])
-
-    def replace(self, name: str, kind: str, *operands: Operand) -> None:
-        node, inputs = self.nodes[name], []
-        for place, operand in enumerate(operands):
-            if not isinstance(operand, str):
-                self._graph.initializer.append(numpy_helper.from_array(operand, f"{name}.operand_{place}"))
-            inputs.append(operand if isinstance(operand, str) else self._graph.initializer[-1].name)
-        node.CopyFrom(helper.make_node(kind, inputs, node.output, name, domain=DOMAIN))
-
-    def drop_unused(self) -> None:
-        """ONNX Runtime would run the replaced nodes all the same."""
-        nodes, needed = self._graph.node, {output.name for output in self._graph.output}
-        for index in reversed(range(len(nodes))):
-            if needed.intersection(nodes[index].output):
-                needed.update(nodes[index].input)
-            else:
-                del nodes[index]

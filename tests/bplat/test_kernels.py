@@ -16,8 +16,9 @@ from bplat.model.pixels import PixelModel
 from bplat.runtime import kernels
 from bplat.runtime.backend import Demand
 from bplat.runtime.classifier import start_up_notes
-from bplat.runtime.ort_backend import CpuSession, open_session
+from bplat.runtime.ort_backend import CpuSession, for_cpu, open_session
 from bplat.runtime.ort_fused import with_fused_kernels
+from bplat.runtime.ort_packed import packed
 from tests.models import lively
 from tests.pictures import CAT
 
@@ -90,6 +91,48 @@ def test_gelu_is_the_exact_one(library):
     assert run_operator(library, "Gelu", x)[0] == pytest.approx(exact, abs=1e-7, rel=2e-7, nan_ok=True)
 
 
+def linear_inputs(x, weights):
+    outputs = weights.shape[1]
+    scales, bias = np.full(outputs, 0.25, np.float32), np.arange(outputs, dtype=np.float32)
+    return [x.astype(np.float32), np.float32(0.5), scales, bias, *packed(weights.astype(np.int8))]
+
+
+@pytest.mark.parametrize("spread", [0, 10, 20, 30, 1000])  # from no heavy piece to all of them
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 16, 16), (67, 48, 32), (130, 384, 80)])
+def test_the_int8_product_is_exact(library, spread, rows, inputs, outputs):
+    random = np.random.default_rng(spread + rows)
+    weights = random.normal(0, spread, (inputs, outputs)).round().clip(-63, 63)
+    x = random.integers(-300, 300, (rows, inputs)) / 4  # with halves to round, and values to clip
+    x[: outputs // 2] = 1e30 * np.sign(weights.T[:rows][: outputs // 2])  # the largest sums that these weights can make
+    x[outputs // 2 : outputs] = -1e30 * np.sign(weights.T[:rows][outputs // 2 :])
+    exact = (x / 0.5).round().clip(-128, 127) @ weights * 0.25 + np.arange(outputs)
+    assert np.array_equal(run_operator(library, "Linear", *linear_inputs(x, weights)), exact)
+
+
+@pytest.mark.parametrize(("last", "pieces"), [(-31, 1), (-32, 2)])
+def test_a_lane_is_split_just_when_it_could_overflow(library, last, pieces):
+    weights = np.full((16, 16), -32)
+    weights[-3] = weights[-1] = last
+    inputs = linear_inputs(np.full((1, 16), -64), weights)
+    assert len(inputs[4]) == pieces
+    assert run_operator(library, "Linear", *inputs)[0, 0] == -128 * weights[:, 0].sum() * 0.25
+
+
+def test_weights_that_could_saturate_or_have_an_odd_shape_are_not_packed():
+    for shape, value in [((16, 16), 64), ((16, 16), -128), ((24, 16), 1), ((16, 24), 1)]:
+        assert packed(np.full(shape, value, np.int8)) is None
+
+
+def test_our_int8_product_gives_the_logits_of_onnx_runtimes_own(library, monkeypatch):
+    images = bundled_crops(16, 32)
+    artifact, logits = to_graph(*lively("n", depth=2, width=64), "int8", calibration=images), {}
+    for ours in (False, True):
+        monkeypatch.setattr(kernels, "multiply_bytes_faster", lambda ours=ours: ours)
+        assert operators(for_cpu(artifact)[0]).count("Linear") == 10 * ours
+        logits[ours] = CpuSession(artifact, Demand("cpu", 2)).logits(images)
+    assert np.median(abs(logits[True] - logits[False]).max(1)) < 1e-5  # a rare value rounds to the next step
+
+
 def attention_inputs():
     shapes = [(1, 4, 4, 32), (10, 32), (16, 64), (4, 4), (1, 1, 4, 16), (1, 4, 16), (16,), (49,), (16,), (16,), ()]
     inputs = [np.ones(shape, np.float32) for shape in shapes]
@@ -106,6 +149,15 @@ def test_operands_that_do_not_fit_are_refused(library):
     for place, value in faults:
         with pytest.raises(Exception, match="do not fit this operator"):
             run_operator(library, "Attend", *sound[:place], value, *sound[place + 1 :])
+
+
+def test_int8_operands_that_do_not_fit_are_refused(library):
+    sound = linear_inputs(np.ones((2, 32)), np.ones((32, 32)))
+    faults = [(place, np.append(value, value.ravel()[:1])) for place, value in enumerate(sound)]
+    faults += [(0, sound[0][:, :16]), *((place, sound[place] + change) for place in (5, 6) for change in (-1, 1))]
+    for place, value in faults:
+        with pytest.raises(Exception, match="do not fit this operator"):
+            run_operator(library, "Linear", *sound[:place], value, *sound[place + 1 :])
 
 
 def test_a_nan_reaches_the_output(library):

@@ -13,15 +13,24 @@ BUILDS = {"avx512": AVX2 | {"avx512f"}, "avx2": AVX2}  # the fastest first, with
 
 
 @cache
+def _flags() -> set[str]:
+    return set(re.findall(r"\w+", Path("/proc/cpuinfo").read_text()))
+
+
+@cache
 def libraries() -> dict[str, str]:
     """The path of each build that is installed and that this CPU can run."""
     built = {name: spec.origin for name in BUILDS if (spec := find_spec(f"{__name__}.{name}")) and spec.origin}
-    flags = set(re.findall(r"\w+", Path("/proc/cpuinfo").read_text())) if built else set()
-    return {name: path for name, path in built.items() if BUILDS[name] <= flags}
+    return {name: path for name, path in built.items() if BUILDS[name] <= _flags()}
 
 
 def library() -> str | None:
     return next(iter(libraries().values()), None)
+
+
+def multiply_bytes_faster() -> bool:
+    """Whether our int8 product is the better one. ONNX Runtime's own uses AVX-512 and VNNI, where a CPU has them."""
+    return not _flags() & {"avx512bw", "avx_vnni"}
 
 
 def suit(card: Card) -> bool:

@@ -1,10 +1,12 @@
-/* The parts of a BPLAT block that lie between its matrix products. Tokens are rows of floats. */
+/* The parts of a BPLAT block that lie between its matrix products, and those products in int8.
+ * Tokens are rows of floats. */
 #pragma once
 #include <stdbool.h>
 #include <stdint.h>
 
 #define STEP 16 /* every width is a multiple of this, and so of both vector sizes */
 #define TAPS 10 /* rows of a depthwise convolution's weights: nine places and the bias */
+#define ROWS 64 /* in one task of a row-wise operator */
 
 typedef struct {
     const float *gain, *shift;
@@ -34,6 +36,23 @@ typedef struct {
     const float *bias_table; /* [cluster heads, 2 * grid - 1, 2 * grid - 1] */
 } Attention;
 
+/* The weights from STEP inputs to STEP outputs: for each vector of eight outputs, four turns of four inputs. */
+typedef struct {
+    int16_t start[2][16];
+    int8_t weights[2][4][32];
+} Piece;
+
+typedef struct {
+    int64_t inputs, outputs;
+    float step;                 /* of the quantised input */
+    const float *scales, *bias; /* [outputs] */
+    const Piece *pieces;
+    const int32_t *places; /* which STEP inputs each piece reads */
+    const int32_t *bounds; /* the first piece of each STEP outputs, and then the number of pieces */
+} Linear;
+
+/* At most ROWS rows. False if memory ran out. */
+bool linear(const Linear *layer, const float *x, int64_t rows, float *out);
 void layer_norm(const Norm *norm, const float *x, int64_t width, float *out);
 void activate(const float *x, int64_t count, float *out);
 /* Channels first to last - 1 of one row of the grid. From here on, `out` is the whole image's [N, width]. */

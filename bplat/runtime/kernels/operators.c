@@ -1,12 +1,11 @@
 /* The kernels as ONNX Runtime operators. A graph is a user's file, so every shape and index is checked here.
- * Each operator's output is its first input as rows: [tokens, width]. */
+ * Each operator reads its first input as rows, and writes as many. */
 #include <stdatomic.h>
 
 #include "kernels.h"
 #include "onnxruntime.h"
 
 #define MOST_INPUTS 11
-#define ROWS 16        /* in one task of a row-wise operator */
 #define MOST_GRID 1024 /* so that token numbers and offsets fit 32 bits */
 #define TRY(call)                  \
     do {                           \
@@ -24,7 +23,7 @@ typedef struct {
 
 typedef struct {
     Tensor in[MOST_INPUTS];
-    int64_t rows, width, tasks;
+    int64_t rows, width, outputs, tasks;
     float *out;
     atomic_bool out_of_memory;
 } Call;
@@ -33,7 +32,7 @@ typedef struct {
     CustomOp op;
     const char *name;
     const char *types;    /* a letter for each input: f for float, i for int32 */
-    bool (*plan)(Call *); /* whether the inputs fit; may change `tasks` */
+    bool (*plan)(Call *); /* whether the inputs fit; may change `outputs` and `tasks` */
     void (*task)(void *call, size_t index);
 } Operator;
 
@@ -67,6 +66,42 @@ static void run_norm(void *call, size_t task) {
         layer_norm(&norm, row_of(c, row), c->width, c->out + row * c->width);
 }
 
+/* Linear(x, and then these, whose shapes kernels.h gives) */
+
+enum { INPUT_STEP = 1, SCALES, BIAS, PIECES, PLACES, BOUNDS };
+
+static bool all_within(const Tensor *indices, int64_t most) {
+    for (int64_t i = 0; i < indices->count; i++)
+        if (((int32_t *)indices->data)[i] < 0 || ((int32_t *)indices->data)[i] > most) return false;
+    return true;
+}
+
+static bool plan_linear(Call *c) {
+    const Tensor *in = c->in;
+    c->outputs = (in[BOUNDS].count - 1) * STEP;
+    return in[INPUT_STEP].count == 1 && in[SCALES].count == c->outputs && in[BIAS].count == c->outputs &&
+           in[PIECES].count * sizeof(int32_t) == in[PLACES].count * sizeof(Piece) &&
+           all_within(in + PLACES, c->width / STEP - 1) && all_within(in + BOUNDS, in[PLACES].count);
+}
+
+static void run_linear(void *call, size_t task) {
+    Call *c = call;
+    const Tensor *in = c->in;
+    Linear layer = {
+        .inputs = c->width,
+        .outputs = c->outputs,
+        .step = *(float *)in[INPUT_STEP].data,
+        .scales = in[SCALES].data,
+        .bias = in[BIAS].data,
+        .pieces = in[PIECES].data,
+        .places = in[PLACES].data,
+        .bounds = in[BOUNDS].data,
+    };
+    int64_t first = task * ROWS;
+    if (!linear(&layer, row_of(c, first), last_row(c, task) - first, c->out + first * c->outputs))
+        c->out_of_memory = true;
+}
+
 /* Mix(u [batch, grid, grid, width], taps) */
 
 static bool plan_mix(Call *c) {
@@ -97,8 +132,7 @@ static bool plan_attend(Call *c) {
     int64_t grid = in[0].shape[1], tokens = grid * grid, size = members->shape[1], d = centroids->shape[2];
     int64_t heads = bias->shape[1] + centroids->shape[0];
     c->tasks = in[0].shape[0] * heads;
-    for (int64_t i = 0; i < members->count; i++)
-        if (((uint32_t *)members->data)[i] >= tokens) return false;
+    if (!all_within(members, tokens - 1)) return false;
     return in[QK].count == 2 * in[0].count && d % STEP == 0 && heads * d == c->width && members->count == tokens &&
            bias->shape[2] == size && bias->shape[3] == (size + STEP - 1) / STEP * STEP &&
            tokens % centroids->shape[1] == 0 && in[TIE_BREAK].count == tokens && is_norm(in + SPHERE, d) &&
@@ -129,7 +163,7 @@ static void run_attend(void *call, size_t task) {
     if (!attend(&attention, task % heads, c->out + before)) c->out_of_memory = true;
 }
 
-/* What all four share */
+/* What all of them share */
 
 static Status refuse(void) { return CreateStatus(ORT_INVALID_ARGUMENT, "the inputs' shapes do not fit this operator"); }
 
@@ -153,13 +187,13 @@ static Status compute(void *kernel, void *context) {
     Call call = {0};
     for (size_t index = 0; self->types[index]; index++) TRY(read_input(context, index, call.in + index));
     if (!call.in[0].rank) return refuse();
-    call.width = call.in[0].shape[call.in[0].rank - 1];
+    call.outputs = call.width = call.in[0].shape[call.in[0].rank - 1];
     call.rows = call.in[0].count / call.width;
     call.tasks = (call.rows + ROWS - 1) / ROWS;
     if (call.width % STEP || !self->plan(&call)) return refuse();
 
     void *output, *data;
-    TRY(KernelContext_GetOutput(context, 0, (int64_t[]){call.rows, call.width}, 2, &output));
+    TRY(KernelContext_GetOutput(context, 0, (int64_t[]){call.rows, call.outputs}, 2, &output));
     TRY(GetTensorMutableData(output, &data));
     call.out = data;
     TRY(KernelContext_ParallelFor(context, self->task, call.tasks, 0, &call));
@@ -180,13 +214,16 @@ static Status create(const CustomOp *op, Api given, const void *info, void **ker
 }
 static void destroy(void *kernel) {}
 
-#define SHARED                                                                               \
-    {OPERATOR_VERSION, NULL, name, provider, input_type, inputs, output_type, outputs, NULL, \
-     destroy,          no,   no,   no,       {0},        create, compute}
+#define SHARED                                                                                                       \
+    {                                                                                                                \
+        OPERATOR_VERSION, NULL, name, provider, input_type, inputs, output_type, outputs, NULL, destroy, no, no, no, \
+            {0}, create, compute                                                                                     \
+    }
 
 static const Operator OPERATORS[] = {
     {SHARED, "Gelu", "f", plan_gelu, run_gelu},
     {SHARED, "Norm", "ffff", plan_norm, run_norm},
+    {SHARED, "Linear", "ffffiii", plan_linear, run_linear},
     {SHARED, "Mix", "ff", plan_mix, run_mix},
     {SHARED, "Attend", "fffifffffff", plan_attend, run_attend},
 };
