@@ -1,5 +1,6 @@
 """What this process may use of the machine it runs on."""
 
+import ctypes
 import math
 import os
 import platform
@@ -18,6 +19,12 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
             if quota not in ("max", "-1"):
                 return max(1, min(cores, math.floor(int(quota) / int(period))))
     return cores
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what loading a model frees, which is several times the file's size."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def processor_name() -> str:

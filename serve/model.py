@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from bplat.explain.maps import Explainer
-from bplat.machine import usable_cores
+from bplat.machine import release_freed_memory, usable_cores
 from bplat.runtime.backend import Logits, Pixels
 from bplat.runtime.classifier import Classifier, start_up_notes
 from bplat.runtime.pool import Pool
@@ -42,6 +42,7 @@ class Model:
             self.identity["trained"] = False
         for line in start_up_notes(classifier, bundled=settings.model is None):
             log(line)
+        release_freed_memory()
 
     async def logits(self, images: Sequence[Source], deadline: float) -> list[Logits]:
         answers = self._batcher.submit(images, deadline)

@@ -31,9 +31,11 @@ def open_session(
     options.log_severity_level = 4  # errors reach us as exceptions
     options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs the cores are for decoding
     try:
-        return ort.InferenceSession(graph, options, providers or [CPU], enable_fallback=False)
+        session = ort.InferenceSession(graph, options, providers or [CPU], enable_fallback=False)
     except Exception as error:  # ONNX Runtime's exceptions share no base class
         raise BplatError(f"ONNX Runtime cannot load the graph: {first_line(error)}") from error
+    session._model_bytes = None  # a copy of every weight, kept only to change providers
+    return session
 
 
 def for_cpu(artifact: Artifact) -> tuple[bytes, str | None]:
