@@ -14,5 +14,5 @@ run bplat --variant n
 run windows-only --variant n --set model.cluster_heads=0
 run vit --arch vit_tiny_patch16_224 --set model.patch_size=4 --set model.embed_dim=128 --set model.depth=6 \
     --set model.num_heads=4 --set model.mlp_ratio=2.5
-# An output stride of 8 keeps an 8x8 map throughout, as the transformers have.
-run resnet --arch resnet18 --set 'model.channels=[48,56,64,112]' --set model.output_stride=8
+# A ResNet's stem divides the side by four. Enlarged images and a stride of 16 give it the others' amount of arithmetic.
+run resnet --arch resnet18 --img-size 64 --set 'model.channels=[48,64,88,104]' --set model.output_stride=16
