@@ -18,8 +18,8 @@ run() {
 run default
 run another-seed --seed 1
 run adamw --set optimizer=adamw
-run double-rate --lr 3e-3
-run quadruple-rate --lr 6e-3
+run half-rate --lr 1.5e-3
+run double-rate --lr 6e-3
 run cosine --set schedule=cosine
 run flip-only --set shift=0 --no-color
 run double-shift --set shift=0.2

@@ -67,7 +67,7 @@ def fast(images: int, fine_tuning: bool, optimizer: Literal["muon", "adamw"] = "
     """A small data set gets smaller batches and more epochs, or it would see too few steps."""
     recipe = Recipe(optimizer=optimizer)
     if images < 5000:
-        recipe = replace(recipe, epochs=40, batch_size=32, lr=1.5e-3, warmup_epochs=2.0)
+        recipe = replace(recipe, epochs=40, batch_size=32, warmup_epochs=2.0)
     if fine_tuning:
         recipe = replace(recipe, epochs=recipe.epochs // 2, lr=recipe.lr / 3, weight_decay=0.05)
     return recipe
