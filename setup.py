@@ -5,12 +5,12 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-FOLDER = Path("bplat/runtime/kernels")
+FOLDER = Path("bplat/runtime/onnxruntime/kernels")
 BUILDS = {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx2", "-mfma", "-mavx512f"]}
 
 kernels = [
     Extension(
-        f"bplat.runtime.kernels.{name}",
+        f"bplat.runtime.onnxruntime.kernels.{name}",
         sorted(map(str, FOLDER.glob("*.c"))),
         depends=sorted(map(str, FOLDER.glob("*.h"))),
         extra_compile_args=["-O3", "-g0", "-fno-math-errno", "-fvisibility=hidden", *flags],

@@ -16,7 +16,7 @@ from bplat.export.traced import traced_graph
 from bplat.export.weights import untrained
 from bplat.model.pixels import PixelModel
 from bplat.runtime.artifact import Artifact
-from bplat.runtime.backend import Demand, Pixels
+from bplat.runtime.backend import BackendOptions, Pixels
 from bplat.runtime.choice import open_checked
 from bplat.runtime.ort_backend import for_cpu, open_session
 
@@ -62,7 +62,7 @@ def main(
     contenders["fp32, onnxruntime, no kernels"] = lambda pixels: bare.run(None, {"image": pixels})[0]
     for name, graph in graphs.items():
         for backend in ("onnxruntime", "openvino"):
-            contenders[f"{name}, {backend}"] = open_checked(graph, backend, Demand("cpu", threads)).logits
+            contenders[f"{name}, {backend}"] = open_checked(graph, backend, BackendOptions("cpu", threads)).logits
     for batch in batch_size or [1, 32]:
         print(benchmark.measure(contenders, card, [batch], rounds if batch == 1 else max(3, rounds // 3), threads))
     for name in ("fp32", "int8"):

@@ -16,7 +16,7 @@ from benchmarks.servers import BPLAT, Round, Running, photograph, started
 from bplat import Classifier, pretrained
 from bplat.benchmark import describe_machine
 from bplat.machine import usable_cores
-from bplat.runtime.timing import Spread, race
+from bplat.timing import Spread, race
 
 PEERS = ("fastapi", "litserve", "mosec")
 

@@ -12,11 +12,11 @@ from bplat.images.drawn import drawn_images
 from bplat.machine import processor_name
 from bplat.progress import note
 from bplat.runtime.artifact import Artifact
-from bplat.runtime.backend import Demand, Logits, Pixels
+from bplat.runtime.backend import BackendOptions, Logits, Pixels
 from bplat.runtime.choice import candidates, open_checked
 from bplat.runtime.gpu import gpu_name
 from bplat.runtime.selftest import SelfTestError
-from bplat.runtime.timing import Spread, race
+from bplat.timing import Spread, race
 
 PACKAGES = ("torch", "onnxruntime", "onnxruntime-gpu", "openvino", "tensorrt-cu13", "tensorrt-rtx")
 
@@ -68,7 +68,9 @@ def contenders(artifacts: Sequence[Artifact], device: str, threads: int, max_bat
         for name, place in candidates(artifact, "auto", device):
             for precision in ["fp32", "fp16"] if name == "torch" and place != "cpu" else ["auto"]:
                 try:
-                    backend = open_checked(artifact, name, Demand(place, threads, max_batch, precision=precision))
+                    backend = open_checked(
+                        artifact, name, BackendOptions(place, threads, max_batch, precision=precision)
+                    )
                 except (UnavailableError, SelfTestError) as error:
                     note(f"left out {name} on {place}: {first_line(error)}")
                     break

@@ -1,13 +1,17 @@
 """The model card: all that is needed to use weights rightly. It travels inside each artifact as JSON."""
 
 import json
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, get_args
+import math
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal, TypeVar, get_args
 
 from bplat.errors import BplatError
 
 CARD_KEY = "bplat.card"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # new keys do not raise it: a reader ignores those that it does not know
+RESIZE_FILTER = "bicubic with antialiasing"  # as in Pillow's Image.resize
+
+T = TypeVar("T")
 
 Resize = Literal["squash", "pad", "crop"]
 Precision = Literal["fp32", "fp16", "int8"]
@@ -24,6 +28,9 @@ class Training:
     fingerprint: str  # of the training split's files, so that scoring them is recognised
     held_out: list[str] = field(default_factory=list)  # digests of the files set aside for validation
     accuracy: dict[str, float] = field(default_factory=dict)
+    seen: str | None = None  # the images that these weights, their ancestors or their teacher trained on, if known
+    teacher: str | None = None
+    labels_hash: str | None = None  # of which file has which label, so that a resumed run notices a change
 
 
 @dataclass(frozen=True)
@@ -43,10 +50,51 @@ class Probe:
 
 
 @dataclass(frozen=True)
+class BlockPlaces:
+    """The tensors of one block in the ONNX graph, by meaning, for the CPU kernels. A block may lack a kind of head."""
+
+    attention_norm: str
+    queries_and_keys: str
+    position_convolution: str
+    attention: str  # all heads, plus the position encoding
+    ffn_norm: str
+    activation: str
+    mix_convolution: str
+    mix: str  # the activation, plus the GELU of its convolution
+    output_norm: str
+    window_scores: str = ""  # with their bias added
+    window_values: str = ""
+    sphere: str = ""  # the cluster heads' normalised queries and keys
+    cosines: str = ""
+    cluster_scores: str = ""  # with the tie-break subtracted
+    picks: str = ""
+    cluster_bias: str = ""
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """Where the classifier's input lies in the ONNX graph."""
+
+    tensor: str  # float32 [batch, width]
+    width: int
+    is_output: bool = False
+
+
+@dataclass(frozen=True)
 class Export:
     precision: Precision
     batch_size: int | None  # None: any
     probes: list[Probe] = field(default_factory=list)
+    blocks: list[BlockPlaces] | None = None
+    embedding: Embedding | None = None
+
+
+@dataclass(frozen=True)
+class Familiarity:
+    """What tells an image from the training images: see bplat/familiarity.py."""
+
+    bound: float  # an image at a greater distance is unfamiliar
+    tensors: str  # base64
 
 
 @dataclass(frozen=True)
@@ -65,6 +113,9 @@ class Card:
     self_test: SelfTest | None = None
     export: Export | None = None
     format_version: int = FORMAT_VERSION
+    resize_filter: str = RESIZE_FILTER
+    temperature: float | None = None  # scores are the softmax of the logits over this
+    familiarity: Familiarity | None = None
 
     def __post_init__(self) -> None:
         if self.resize not in get_args(Resize):
@@ -75,6 +126,8 @@ class Card:
             raise ValueError("mean and std need three values each, and std must be positive")
         if not self.classes or not all(isinstance(name, str) for name in self.classes):
             raise ValueError("classes must be a list of names")
+        if self.temperature is not None and not 0 < self.temperature < math.inf:
+            raise ValueError(f"the temperature is {self.temperature!r}")
         if self.export and self.export.precision not in get_args(Precision):
             raise ValueError(f"unknown precision {self.export.precision!r}")
 
@@ -87,17 +140,31 @@ class Card:
             values = json.loads(text)
             if values["format_version"] > FORMAT_VERSION:
                 raise BplatError(f"{source} has card format {values['format_version']}: upgrade bplat to open it")
-            if training := values.get("training"):
-                values["training"] = Training(**training)
-            if self_test := values.get("self_test"):
-                values["self_test"] = SelfTest(**self_test)
             if export := values.get("export"):
-                values["export"] = Export(**export | {"probes": [Probe(**probe) for probe in export["probes"]]})
-            return cls(**values)
-        except (ValueError, TypeError, KeyError) as error:
+                export["probes"] = [from_known_keys(Probe, probe) for probe in export["probes"]]
+                if blocks := export.get("blocks"):
+                    export["blocks"] = [from_known_keys(BlockPlaces, block) for block in blocks]
+                if embedding := export.get("embedding"):
+                    export["embedding"] = from_known_keys(Embedding, embedding)
+            sections = {"training": Training, "self_test": SelfTest, "export": Export, "familiarity": Familiarity}
+            for key, kind in sections.items():
+                if section := values.get(key):
+                    values[key] = from_known_keys(kind, section)
+            return from_known_keys(cls, values)
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise BplatError(f"{source} has a damaged model card: {error}") from error
 
 
-def safetensors_metadata(content: bytes) -> dict[str, str]:
+def from_known_keys(kind: type[T], values: dict[str, Any]) -> T:
+    """A dataclass from JSON, to which a later release may have added keys."""
+    known = {entry.name for entry in fields(kind)}  # type: ignore[arg-type]
+    return kind(**{key: value for key, value in values.items() if key in known})
+
+
+def safetensors_header(content: bytes) -> dict[str, Any]:
     """The file starts with a length and a JSON header. The library reads this part only from a path."""
-    return json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")]).get("__metadata__", {})
+    return json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+
+
+def safetensors_metadata(content: bytes) -> dict[str, str]:
+    return safetensors_header(content).get("__metadata__", {})

@@ -21,6 +21,14 @@ class UnavailableError(BplatError):
     """A backend, device or optional package that does not work on this machine."""
 
 
+class NoGpuError(UnavailableError):
+    """This machine has no NVIDIA GPU at all, which needs no mention unless one was asked for."""
+
+
+class OutOfMemoryError(UnavailableError):
+    """The GPU's memory ran out. Unlike after a device fault, the process can go on."""
+
+
 class DeviceFaultError(BplatError):
     """The GPU failed during inference. A CUDA context does not recover, so the process must restart."""
 

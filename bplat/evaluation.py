@@ -11,6 +11,7 @@ from bplat.data.loading import load
 from bplat.data.samples import Sample
 from bplat.errors import BplatError
 from bplat.parallel import batched
+from bplat.progress import short_list
 
 Logits = Callable[[NDArray[np.uint8]], NDArray[np.float32]]
 
@@ -55,7 +56,9 @@ def class_indices(samples: Sequence[Sample], card: Card) -> dict[str, int]:
     """Classes are matched by name, never by position."""
     indices = {name: index for index, name in enumerate(card.classes)}
     if unknown := sorted({sample.label for sample in samples} - set(indices)):
-        raise BplatError(f"the data has classes that {card.name} lacks: {some(unknown)}; it knows {some(card.classes)}")
+        raise BplatError(
+            f"the data has classes that {card.name} lacks: {short_list(unknown)}; it knows {short_list(card.classes)}"
+        )
     return indices
 
 
@@ -69,7 +72,3 @@ def evaluate(logits: Logits, card: Card, samples: Sequence[Sample]) -> Scores:
     if not labels:
         raise BplatError("none of the images could be read")
     return scores(confusion_matrix(np.array(labels), np.array(answers), len(card.classes)), card.classes)
-
-
-def some(names: Sequence[str]) -> str:
-    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")

@@ -1,6 +1,7 @@
 """Progress and notes. They go to standard error, so that results can be piped."""
 
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from rich.console import Console
@@ -9,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 T = TypeVar("T")
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_receiver: Callable[[str, int], None] | None = None
 
 
 def printable(text: str) -> str:
@@ -16,12 +18,34 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def spreadsheet_text(cell: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    cell = printable(cell)
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def short_list(names: Sequence[str]) -> str:
+    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
+
+
+def send_notes_to(receiver: Callable[[str, int], None]) -> None:
+    """For a process with a log of its own: from now on `receiver` gets each note and its logging level."""
+    global _receiver
+    _receiver = receiver
+
+
 def note(text: str) -> None:
-    console.print(printable(text))
+    if _receiver:
+        _receiver(text, logging.INFO)
+    else:
+        console.print(printable(text))
 
 
 def warn(text: str) -> None:
-    console.print(printable(f"warning: {text}"), style="bold yellow")
+    if _receiver:
+        _receiver(text, logging.WARNING)
+    else:
+        console.print(printable(f"warning: {text}"), style="bold yellow")
 
 
 def progress_bar(*, hidden: bool = False) -> Progress:
@@ -33,7 +57,7 @@ def progress_bar(*, hidden: bool = False) -> Progress:
         console=console,
         transient=True,
         redirect_stdout=False,
-        disable=hidden or not console.is_terminal,
+        disable=hidden or _receiver is not None or not console.is_terminal,
     )
 
 

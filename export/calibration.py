@@ -9,7 +9,7 @@ from bplat.machine import usable_cores
 from bplat.model import BPLAT
 from bplat.progress import track
 from bplat.runtime.backend import Pixels
-from bplat.runtime.ort_backend import open_session
+from bplat.runtime.onnxruntime.session import open_session
 
 
 def activation_ranges(model: BPLAT, card: Card, images: Pixels) -> dict[str, float]:

@@ -17,9 +17,9 @@ from bplat.files import write_atomically
 from bplat.machine import usable_cores
 from bplat.model import BPLAT
 from bplat.runtime.artifact import Artifact
-from bplat.runtime.backend import Demand, Pixels
-from bplat.runtime.ort_backend import CpuSession
-from bplat.runtime.timing import race
+from bplat.runtime.backend import BackendOptions, Pixels
+from bplat.runtime.onnxruntime.cpu import CpuSession
+from bplat.timing import race
 
 WORTHWHILE = 1.05  # a smaller gain is within the noise
 
@@ -53,7 +53,7 @@ def with_card(graph: onnx.ModelProto, card: Card) -> Artifact:
 def export_checked(gate: Gate, out: Path, precision: Precision, batch: int | None) -> Report:
     """`out` is written only if the report has no failure."""
     artifact = to_graph(gate.model, gate.card, precision, batch, gate.pictures.calibration)
-    demand = Demand("cpu", usable_cores())
+    demand = BackendOptions("cpu", usable_cores())
     backend = CpuSession(artifact, demand)
     report = gate.check(artifact, backend)
     if report.failures:
@@ -61,7 +61,7 @@ def export_checked(gate: Gate, out: Path, precision: Precision, batch: int | Non
 
     if precision != "fp32":
         plain, image = CpuSession(to_graph(gate.model, gate.card, "fp32", batch), demand), gate.pictures.photographs[:1]
-        times = race({"fp32": lambda: plain.logits(image), precision: lambda: backend.logits(image)}, rounds=5)
+        times = race({"fp32": lambda: plain.run(image), precision: lambda: backend.run(image)}, rounds=5)
         gain = times[precision].speed_over(times["fp32"]).median
         report.notes.append(f"{gain:.2f}x the speed of fp32, in ONNX Runtime on this CPU")
         if gain < WORTHWHILE:

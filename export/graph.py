@@ -23,6 +23,7 @@ class Graph:
         self._constants: dict[str, onnx.TensorProto] = {}
         self._prefix = ""
         self._counts: Counter[str] = Counter()
+        self.places: dict[str, str] = {}
 
     @contextmanager
     def scope(self, name: str) -> Iterator[None]:
@@ -47,6 +48,11 @@ class Graph:
 
     def transpose(self, x: str, *order: int) -> str:
         return self.op("Transpose", x, perm=order)
+
+    def mark(self, place: str, tensor: str) -> str:
+        """Record that `tensor` is this field of `BlockPlaces`, for the block being written."""
+        self.places[place] = tensor
+        return tensor
 
     def model(self, batch: int | None, size: int, classes: int) -> onnx.ModelProto:
         image = helper.make_tensor_value_info("image", onnx.TensorProto.UINT8, [batch or "batch", size, size, 3])

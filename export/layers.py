@@ -70,16 +70,16 @@ class Layers(Graph):
         gain, shift = gain.astype(np.float32), shift.astype(np.float32)
         return self.op("LayerNormalization", self.widen(x), gain, shift, axis=-1, epsilon=epsilon)
 
-    def standardise(self, x: str, norm: nn.LayerNorm) -> str:
+    def standardise(self, x: str, norm: nn.LayerNorm, place: str) -> str:
         """`norm` without its gain and shift, which `after_norm` folds into the next layer."""
         (width,) = norm.normalized_shape
-        return self.narrow(self.normalise(x, np.ones(width), np.zeros(width), norm.eps))
+        return self.narrow(self.mark(place, self.normalise(x, np.ones(width), np.zeros(width), norm.eps)))
 
-    def depthwise(self, x: str, grid: int, weight: Array, bias: Array) -> str:
+    def depthwise(self, x: str, grid: int, weight: Array, bias: Array, place: str) -> str:
         """ONNX convolves channels-first only. Runtimes fold these transposes into their own layout changes."""
         channels = len(weight)
         x = self.transpose(self.reshape(x, -1, grid, grid, channels), 0, 3, 1, 2)
         x = self.op(
             "Conv", x, self.values(weight), self.values(bias), group=channels, pads=[1] * 4, kernel_shape=[3, 3]
         )
-        return self.reshape(self.transpose(x, 0, 2, 3, 1), -1, channels)
+        return self.reshape(self.transpose(self.mark(place, x), 0, 2, 3, 1), -1, channels)

@@ -65,7 +65,7 @@ class Gate:
         expected = _in_batches(eager.logits, images, BATCH, "eager")
         singles = np.arange(0, len(images), 4)
         for batch, chosen in ((1, singles), (BATCH, np.arange(len(images)))):
-            found = _in_batches(backend.logits, images[chosen], batch, f"batch {batch}")
+            found = _in_batches(lambda batch: backend.run(batch).logits, images[chosen], batch, f"batch {batch}")
             differences = abs(found - expected[chosen]).max(1)
             report.checks.append(
                 at_most(f"free, batch {batch}: median difference", np.median(differences), FP32_MEDIAN)
@@ -78,7 +78,7 @@ class Gate:
         if artifact.kind != "onnx" or not any(isinstance(module, Router) for module in eager.modules()):
             return
         assert artifact.card.export
-        graph = open_routing(artifact, usable_cores())
+        graph = open_routing(artifact.card, artifact, usable_cores())
         for batch, part in {1: images[singles], min(BATCH, artifact.card.export.batch_size or BATCH): images}.items():
             starts = range(0, len(part), batch)
             results = [pinned.replay(eager, graph, part[i : i + batch]) for i in track(starts, "pinned", len(starts))]
@@ -88,15 +88,17 @@ class Gate:
 
     def _reduced(self, report: Report, eager: PixelModel, backend: Backend, flat: Pixels) -> None:
         noise = np.random.default_rng(0).integers(0, 256, (4, *flat.shape[1:]), np.uint8)
-        extremes = _in_batches(backend.logits, np.concatenate([flat, noise]), BATCH, "flat images")
+        extremes = _in_batches(
+            lambda batch: backend.run(batch).logits, np.concatenate([flat, noise]), BATCH, "flat images"
+        )
         report.checks.append(
             at_most("NaN or infinite logits on flat and noise images", (~np.isfinite(extremes)).sum(), 0)
         )
 
         photographs = self.pictures.photographs
         expected = _in_batches(eager.logits, photographs, BATCH, "eager")
-        found = _in_batches(backend.logits, photographs, BATCH, f"batch {BATCH}")
-        alone = _in_batches(backend.logits, photographs[:BATCH], 1, "batch 1")
+        found = _in_batches(lambda batch: backend.run(batch).logits, photographs, BATCH, f"batch {BATCH}")
+        alone = _in_batches(lambda batch: backend.run(batch).logits, photographs[:BATCH], 1, "batch 1")
         bound = median_bound(expected, backend.precision)
         for batch, logits in ((1, alone), (BATCH, found)):
             difference = np.median(abs(logits - expected[: len(logits)]).max(1))

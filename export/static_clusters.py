@@ -26,9 +26,13 @@ def cluster_attention(g: Layers, sbla: SBLA, qk: str, v: str, all_heads: int) ->
     rows = np.arange(tokens * 2 * all_heads).reshape(tokens, 2, all_heads)[..., -heads:].transpose(1, 2, 0)
     qk = g.op("Gather", qk, rows.astype(np.int32), axis=1)  # [B, 2, H, N, d]
     qk = g.normalise(qk, np.full(d, d**-0.25), np.zeros(d), SPHERE_EPS)  # the gain is attention's 1/√d, shared out
+    g.mark("sphere", qk)
     cosines = g.op("MatMul", (centroids * d**-0.25).astype(np.float32), g.transpose(qk, 0, 1, 2, 4, 3))
     scores = g.op("Sub", cosines, tie_break(tokens).numpy(), name="scores")
     picks = g.op("TopK", scores, np.array([w]), axis=-1, sorted=0, unused=1, name="picks")  # [B, 2, H, K, w]
+    g.mark("cosines", cosines)
+    g.mark("cluster_scores", scores)
+    g.mark("picks", picks)
     queries, keys = (g.op("Gather", picks, np.array(side), axis=1) for side in (0, 1))
 
     def take(source: str, places: str) -> str:
@@ -66,4 +70,5 @@ def _bias(g: Layers, sbla: SBLA, queries: str, keys: str, w: int) -> str:
     centres = (np.arange(heads) * entries + entries // 2).astype(np.int32).reshape(heads, 1, 1, 1)
     down = g.op("Add", g.reshape(g.op("Gather", codes, queries), -1, heads, clusters, w, 1), centres)
     offsets = g.op("Sub", down, g.reshape(g.op("Gather", codes, keys), -1, heads, clusters, 1, w))
-    return g.reshape(g.op("GatherElements", g.values(table.ravel()), g.reshape(offsets, -1)), -1, heads, clusters, w, w)
+    bias = g.mark("cluster_bias", g.op("GatherElements", g.values(table.ravel()), g.reshape(offsets, -1)))
+    return g.reshape(bias, -1, heads, clusters, w, w)

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import torch
 
-from bplat.card import Card, Export, Precision, Probe
+from bplat.card import BlockPlaces, Card, Embedding, Export, Precision, Probe
 from bplat.export.layers import Layers, after_norm, array, batch_norm_affine
 from bplat.export.static_clusters import cluster_attention
 from bplat.model import BPLAT
@@ -32,6 +32,7 @@ def static_graph(
     model: BPLAT, card: Card, precision: Precision, batch: int | None, ranges: Mapping[str, float] | None = None
 ) -> StaticGraph:
     g, config, probes = Layers(precision, ranges or {}), model.config, list[Probe]()
+    blocks: list[BlockPlaces] = []
     with g.scope("stem"):
         x = g.reshape(_stem(g, model.stem, card), -1, config.width)
     for index, block in enumerate(model.blocks):
@@ -39,13 +40,14 @@ def static_graph(
         with g.scope(f"blocks.{index}"):
             x = g.op("Add", x, _attention(g, block, config, x, probes))
             x = g.op("Add", x, _ffn(g, block, config, x))
+        blocks.append(BlockPlaces(**g.places))
 
     assert isinstance(model.norm, torch.nn.LayerNorm) and isinstance(model.head, torch.nn.Linear)
-    x = g.normalise(x, np.ones(config.width), np.zeros(config.width), model.norm.eps)
-    x = g.op("ReduceMean", g.reshape(x, -1, config.grid**2, config.width), np.array([1]), keepdims=0)
-    weight, bias = after_norm(model.norm, model.head)
+    x = g.normalise(x, array(model.norm.weight), array(model.norm.bias), model.norm.eps)
+    x = g.op("ReduceMean", g.reshape(x, -1, config.grid**2, config.width), np.array([1]), keepdims=0, name="embedding")
+    weight, bias = array(model.head.weight), array(model.head.bias)
     g.op("Gemm", x, weight.T.astype(np.float32), bias.astype(np.float32), name="logits")
-    export = Export(precision, batch, probes)
+    export = Export(precision, batch, probes, blocks, Embedding(x, config.width))
     return StaticGraph(g.model(batch, card.size, len(card.classes)), export, list(g.linear_inputs))
 
 
@@ -69,22 +71,25 @@ def _attention(g: Layers, block: Block, config: Config, x: str, probes: list[Pro
     weight, bias = after_norm(block.attention_norm, attention.qkv)
     for values in (weight, bias):
         values[: attention.window_heads * d] *= d**-0.5  # the window heads' queries
-    x = g.standardise(x, block.attention_norm)
-    qk = g.reshape(g.linear(x, weight[: 2 * width], bias[: 2 * width]), -1, tokens * 2 * config.heads, d)
+    x = g.standardise(x, block.attention_norm, "attention_norm")
+    qk = g.mark("queries_and_keys", g.linear(x, weight[: 2 * width], bias[: 2 * width]))
+    qk = g.reshape(qk, -1, tokens * 2 * config.heads, d)
     v = g.linear(x, weight[2 * width :], bias[2 * width :])
     v_rows = g.reshape(v, -1, tokens * config.heads, d)
 
-    parts = []
+    branches = []
     if attention.ibla:
         with g.scope("ibla"):
-            parts.append(_window_attention(g, attention.ibla, config, qk, v_rows))
+            branches.append(_window_attention(g, attention.ibla, config, qk, v_rows))
     if attention.sbla:
         with g.scope("sbla"):
-            part, probe = cluster_attention(g, attention.sbla, qk, v_rows, config.heads)
-        parts.append(part)
+            branch, probe = cluster_attention(g, attention.sbla, qk, v_rows, config.heads)
+        branches.append(branch)
         probes.append(probe)
-    position = g.depthwise(v, config.grid, array(attention.lepe.weight), array(attention.lepe.bias))
-    x = g.op("Add", g.reshape(g.op("Concat", *parts, axis=2), -1, width), position)
+    position = g.depthwise(
+        v, config.grid, array(attention.lepe.weight), array(attention.lepe.bias), "position_convolution"
+    )
+    x = g.mark("attention", g.op("Add", g.reshape(g.op("Concat", *branches, axis=2), -1, width), position))
     return g.linear(x, array(attention.project.weight), array(attention.project.bias))
 
 
@@ -98,8 +103,10 @@ def _window_attention(g: Layers, ibla: IBLA, config: Config, qk: str, v: str) ->
 
     bias = array(ibla.bias(grid, grid))
     scores = g.op("MatMul", q, g.transpose(k, 0, 1, 2, 4, 3))
-    attention = g.op("Softmax", g.op("Add", scores, g.values(bias if ibla.shift else bias[:1])), axis=-1)
-    results = g.reshape(g.op("MatMul", attention, g.op("Gather", v, rows, axis=1)), -1, rows.size, config.head_width)
+    scores = g.mark("window_scores", g.op("Add", scores, g.values(bias if ibla.shift else bias[:1])))
+    attention = g.op("Softmax", scores, axis=-1)
+    values = g.mark("window_values", g.op("Gather", v, rows, axis=1))
+    results = g.reshape(g.op("MatMul", attention, values), -1, rows.size, config.head_width)
     return g.op("Gather", results, rows.argsort(None).reshape(-1, heads).astype(np.int32), axis=1)
 
 
@@ -107,8 +114,11 @@ def _ffn(g: Layers, block: Block, config: Config, x: str) -> str:
     ffn = block.ffn
     weight, bias = after_norm(block.ffn_norm, ffn.expand)
     scale, shift = batch_norm_affine(ffn.expand_norm)
-    u = g.op("Gelu", g.linear(g.standardise(x, block.ffn_norm), weight * scale[:, None], bias * scale + shift))
+    x = g.standardise(x, block.ffn_norm, "ffn_norm")
+    u = g.mark("activation", g.op("Gelu", g.linear(x, weight * scale[:, None], bias * scale + shift)))
     scale, shift = batch_norm_affine(ffn.mix_norm)
-    mixed = g.op("Gelu", g.depthwise(u, config.grid, array(ffn.mix.weight) * scale.reshape(-1, 1, 1, 1), shift))
-    x = g.linear(g.op("Add", u, mixed), array(ffn.reduce.weight), array(ffn.reduce.bias))
-    return g.narrow(g.normalise(x, array(ffn.reduce_norm.weight), array(ffn.reduce_norm.bias), ffn.reduce_norm.eps))
+    mixed = g.depthwise(u, config.grid, array(ffn.mix.weight) * scale.reshape(-1, 1, 1, 1), shift, "mix_convolution")
+    x = g.mark("mix", g.op("Add", u, g.op("Gelu", mixed)))
+    x = g.linear(x, array(ffn.reduce.weight), array(ffn.reduce.bias))
+    x = g.normalise(x, array(ffn.reduce_norm.weight), array(ffn.reduce_norm.bias), ffn.reduce_norm.eps)
+    return g.narrow(g.mark("output_norm", x))

@@ -3,15 +3,14 @@
 from pathlib import Path
 
 import torch
-from safetensors.torch import save
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import nn
 
 from bplat import pretrained
-from bplat.card import CARD_KEY, Card
+from bplat.card import Card
 from bplat.errors import BplatError
 from bplat.export.pictures import bundled_crops
-from bplat.model.checkpoint import build_model, load_checkpoint, seal
+from bplat.model.checkpoint import build_model, load_checkpoint, seal, serialise
 from bplat.model.pixels import PixelModel
 from bplat.progress import note, warn
 from bplat.runtime.artifact import Artifact
@@ -65,5 +64,4 @@ def untrained(variant: str, size: int, **arguments: int) -> tuple[nn.Module, Car
 
 def as_artifact(model: nn.Module, card: Card) -> Artifact:
     """A checkpoint in memory."""
-    content = save(model.state_dict(), {CARD_KEY: card.to_json()})
-    return Artifact(Path(f"{card.name}.safetensors"), "checkpoint", card, content)
+    return Artifact(Path(f"{card.name}.safetensors"), "checkpoint", card, serialise(model, card))

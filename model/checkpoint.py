@@ -16,8 +16,10 @@ from bplat.errors import BplatError, first_line
 from bplat.files import write_atomically
 from bplat.images.drawn import drawn_images
 from bplat.model.pixels import PixelModel
+from bplat.progress import warn
 
 SELF_TEST_IMAGES = 12
+ROUNDING_SHARE = 0.05  # of the logits' range: how far casting the weights to 16 bits may move them
 
 
 def build_model(card: Card, *, pretrained: bool = False, **overrides: object) -> nn.Module:
@@ -66,14 +68,35 @@ def parse_checkpoint(content: bytes, path: Path) -> tuple[nn.Module, Card]:
     if CARD_KEY not in metadata:
         raise BplatError(f"{path} has no model card: it was not written by bplat train")
     card = Card.from_json(metadata[CARD_KEY], path)
-    if _hash(weights) != card.version:
+    rounded = any(tensor.dtype in (torch.bfloat16, torch.float16) for tensor in weights.values())
+    if not rounded and _hash(weights) != card.version:
         raise BplatError(f"{path} is damaged: its weights do not match the hash in its card")
     model = build_model(card)
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
         raise BplatError(f"the weights in {path} do not fit {card.architecture} as its card describes it") from error
-    return model.eval(), card
+    return model.eval(), _reseal_rounded(model, card, path) if rounded else card
+
+
+def serialise(model: nn.Module, card: Card) -> bytes:
+    """A checkpoint's bytes, for a model that `seal` has already described."""
+    weights = {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
+    return save(weights, {CARD_KEY: card.to_json()})
+
+
+def _reseal_rounded(model: nn.Module, card: Card, path: Path) -> Card:
+    """Weights cast to 16 bits no longer match their hash, so the self-test vouches for them, and they get a new one."""
+    if card.self_test is None:
+        raise BplatError(f"the card of {path} has no self-test")
+    expected = torch.tensor(card.self_test.logits)
+    found = torch.from_numpy(PixelModel(model, card).logits(drawn_images(card.self_test.seeds, card.size)))
+    spread = (expected.amax(1) - expected.amin(1)).median()
+    if not (found - expected).abs().amax(1).median() <= ROUNDING_SHARE * spread:
+        raise BplatError(f"{path} is damaged: its answers differ from its card's by more than 16-bit weights explain")
+    resealed = seal(model, card)
+    warn(f"{path} has been cast to 16 bits: running it in fp32, as version {resealed.version}")
+    return resealed
 
 
 def parse_tensors(content: bytes, path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:

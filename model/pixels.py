@@ -28,14 +28,32 @@ class PixelModel(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         """uint8 [B, height, width, 3] to [B, classes]."""
-        return self.model(((image.float() - self.mean) / self.std).permute(0, 3, 1, 2)).float()
+        return self.model(self._normalise(image)).float()
+
+    def with_embeddings(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits, and the classifier's input [B, width]."""
+        model: Any = self.model
+        features = model.forward_features(self._normalise(image))
+        return model.forward_head(features).float(), model.forward_head(features, pre_logits=True).flatten(1).float()
 
     @torch.no_grad()
     def logits(self, images: NDArray[np.uint8]) -> NDArray[np.float32]:
         """The eager reference: true fp32 on any device."""
         with without_tf32():
-            chunks = torch.from_numpy(images.copy()).split(CHUNK)
-            return torch.cat([self(chunk.to(self.mean.device)) for chunk in chunks]).cpu().numpy()
+            return torch.cat([self(chunk) for chunk in self._chunks(images)]).cpu().numpy()
+
+    @torch.no_grad()
+    def outputs(self, images: NDArray[np.uint8]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """As `logits`, with the embeddings."""
+        with without_tf32():
+            logits, embeddings = zip(*map(self.with_embeddings, self._chunks(images)), strict=True)
+        return torch.cat(logits).cpu().numpy(), torch.cat(embeddings).cpu().numpy()
+
+    def _normalise(self, image: Tensor) -> Tensor:
+        return ((image.float() - self.mean) / self.std).permute(0, 3, 1, 2)
+
+    def _chunks(self, images: NDArray[np.uint8]) -> Iterator[Tensor]:
+        return (chunk.to(self.mean.device) for chunk in torch.from_numpy(images.copy()).split(CHUNK))
 
 
 @contextmanager

@@ -4,11 +4,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from bplat.explain.maps import Explainer
-from bplat.machine import release_freed_memory, usable_cores
+from bplat.machine import usable_cores
 from bplat.runtime.backend import Logits, Pixels
-from bplat.runtime.classifier import Classifier, start_up_notes
-from bplat.runtime.pool import Pool
+from bplat.runtime.loaded import LoadedModel
 from bplat.serve.admission import Admission
 from bplat.serve.batcher import Batcher
 from bplat.serve.logs import log
@@ -23,26 +24,26 @@ class Model:
 
     def __init__(self, settings: Settings, admission: Admission, metrics: Metrics) -> None:
         threads = settings.threads or usable_cores()
-        self.classifier = classifier = Classifier(
+        self.classifier = classifier = LoadedModel(
             settings.model,
             backend=settings.backend,
             device=settings.device,
             threads=threads,
             precision=settings.precision,
             max_batch=settings.max_batch,
+            concurrent=True,
         )
         self.card, self.name = classifier.card, settings.name or classifier.card.name
-        self.explainer = Explainer(classifier._artifact, threads)
-        self._pool, self._admission, self._metrics = Pool(classifier, threads), admission, metrics
-        self._batcher = Batcher[Source, Logits](self._run, self._pool.lanes, settings.max_batch, metrics)
+        self.explainer = Explainer(classifier)
+        self._admission, self._metrics = admission, metrics
+        self._batcher = Batcher[Source, Logits](self._run, classifier.concurrency, settings.max_batch, metrics)
         # With a batch thread on every core, decoding in them loses nothing. A GPU's one thread must not wait for it.
-        self.may_decode = classifier.device == "cpu" and self._pool.lanes == threads
+        self.may_decode = classifier.decodes_in_batch_threads
         self.identity: dict[str, Any] = {"model": self.name, "version": self.card.version}
         if not self.card.trained:
             self.identity["trained"] = False
-        for line in start_up_notes(classifier, bundled=settings.model is None):
+        for line in classifier.notes:
             log(line)
-        release_freed_memory()
 
     async def logits(self, images: Sequence[Source], deadline: float) -> list[Logits]:
         answers = self._batcher.submit(images, deadline)
@@ -57,7 +58,7 @@ class Model:
         results = [_pixels(source) for source in sources]
         if sound := {place: image for place, image in enumerate(results) if not isinstance(image, Exception)}:
             start = time.perf_counter()
-            rows = self._pool.logits(list(sound.values()), alone=self._admission.images <= 1)
+            rows = self.classifier.run(np.stack(list(sound.values())), alone=self._admission.images <= 1).logits
             self._metrics.stage("inference", time.perf_counter() - start)
             self._metrics.batch_size.observe(len(sound))
             for place, row in zip(sound, rows, strict=True):

@@ -76,7 +76,7 @@ async def infer(request: Request, name: str) -> Response:
 
     head: dict[str, Any] = {"model_name": model.name, "model_version": model.card.version}
     head |= {} if model.card.trained else {"parameters": {"trained": False}}
-    text, binary = await service.decoder.off_loop(lambda: codec.write_reply(head, asked, rows, model.card.classes))
+    text, binary = await service.decoder.off_loop(lambda: codec.write_reply(head, asked, rows, model.card))
     if not binary:
         return Response(text, media_type="application/json")
     return Response(text + binary, headers={codec.HEADER_LENGTH: str(len(text))}, media_type="application/octet-stream")

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
+from bplat.card import Card
 from bplat.runtime.backend import Logits, Pixels
-from bplat.runtime.classifier import top_predictions
+from bplat.runtime.predictions import top_predictions
 from bplat.serve.bodies import from_base64, json_object
 from bplat.serve.errors import Refusal
 
@@ -123,13 +124,11 @@ def _files(tensor: Input, raw: bytes | None) -> list[bytes]:
     return files
 
 
-def write_reply(
-    head: dict[str, Any], request: Inference, rows: list[Logits], classes: list[str]
-) -> tuple[bytes, bytes]:
+def write_reply(head: dict[str, Any], request: Inference, rows: list[Logits], card: Card) -> tuple[bytes, bytes]:
     """The JSON part, and the binary part that follows it."""
     tensors, binary = [], []
     for output in request.outputs:
-        datatype, values = _values(output, rows, classes)
+        datatype, values = _values(output, rows, card)
         tensor: dict[str, Any] = {"name": output.name, "datatype": datatype, "shape": values.shape}
         if request.binary if output.parameters.binary_data is None else output.parameters.binary_data:
             if datatype == "BYTES":
@@ -144,13 +143,11 @@ def write_reply(
     return json.dumps(reply).encode(), b"".join(binary)
 
 
-def _values(output: Output, rows: list[Logits], classes: list[str]) -> tuple[str, np.ndarray]:
+def _values(output: Output, rows: list[Logits], card: Card) -> tuple[str, np.ndarray]:
     if output.name != "logits":
-        best = [getattr(top_predictions(row, classes, 1)[0], output.name) for row in rows]
+        best = [getattr(top_predictions(row, card, 1)[0], output.name) for row in rows]
         return OUTPUTS[output.name], np.array(best, object if output.name == "label" else np.float32)
     if count := output.parameters.classification:
-        texts = [
-            [f"{row[p.index]:f}:{p.index}:{p.label}" for p in top_predictions(row, classes, count)] for row in rows
-        ]
+        texts = [[f"{row[p.index]:f}:{p.index}:{p.label}" for p in top_predictions(row, card, count)] for row in rows]
         return "BYTES", np.array(texts, object)
     return "FP32", np.stack(rows)

@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse
 from bplat.errors import ImageError
 from bplat.explain.maps import QueryError, parse_query
 from bplat.runtime.backend import Logits, Pixels
-from bplat.runtime.classifier import top_predictions
+from bplat.runtime.predictions import top_predictions
 from bplat.serve import bodies, schemas
 from bplat.serve.decoder import Decoded
 from bplat.serve.errors import Refusal
@@ -106,4 +106,4 @@ def _decode_here(service: Service, model: Model, body: bytes) -> Pixels:
 
 
 def _predictions(model: Model, logits: Logits, top_k: int) -> dict[str, Any]:
-    return {"predictions": [vars(prediction) for prediction in top_predictions(logits, model.card.classes, top_k)]}
+    return {"predictions": [vars(prediction) for prediction in top_predictions(logits, model.card, top_k)]}

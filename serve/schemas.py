@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from bplat.explain.maps import Maps
-from bplat.runtime.classifier import Prediction
+from bplat.runtime.predictions import Prediction
 
 
 class Error(BaseModel):

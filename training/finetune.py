@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from bplat.card import Card
-from bplat.evaluation import some
+from bplat.progress import short_list
 
 
 def carry_over(source: nn.Module, old: Card, target: nn.Module, new: Card) -> list[str]:
@@ -31,9 +31,9 @@ def carry_over(source: nn.Module, old: Card, target: nn.Module, new: Card) -> li
 
     lines = []
     if added := [name for name in new.classes if name not in shared]:
-        lines.append(f"not carried over: the classifier's rows for {some(added)}")
+        lines.append(f"not carried over: the classifier's rows for {short_list(added)}")
     if fresh:
-        lines.append(f"not carried over, since their shapes differ: {some(fresh)}")
+        lines.append(f"not carried over, since their shapes differ: {short_list(fresh)}")
     if resized:
         lines.append(f"resized {len(resized)} position bias tables")
     return lines

@@ -15,11 +15,10 @@ from bplat.data.loading import load
 from bplat.data.samples import Dataset, Sample, digest, fingerprint
 from bplat.data.split import hold_out
 from bplat.errors import BplatError, ImageError
-from bplat.evaluation import some
 from bplat.images.decode import MAX_PIXELS, open_image
 from bplat.images.fit import to_input
 from bplat.parallel import map_ahead
-from bplat.progress import warn
+from bplat.progress import short_list, warn
 
 CACHE_BYTES = 2 * 2**30  # a larger split is decoded again at each epoch
 UNEQUAL = 1.5  # the largest class over the smallest
@@ -78,9 +77,9 @@ def check_classes(dataset: Dataset) -> None:
     for name, samples in dataset.splits.items():
         found = {sample.label for sample in samples}
         if extra := sorted(found - trained):
-            raise BplatError(f"the {name} split has classes that the train split lacks: {some(extra)}")
+            raise BplatError(f"the {name} split has classes that the train split lacks: {short_list(extra)}")
         if missing := sorted(trained - found):
-            warn(f"the {name} split has no images of {some(missing)}, so its score says nothing of them")
+            warn(f"the {name} split has no images of {short_list(missing)}, so its score says nothing of them")
 
 
 def typical_side(samples: Sequence[Sample]) -> int:
@@ -98,7 +97,7 @@ def prepare(dataset: Dataset, card: Card, seed: int, need_val: bool) -> Splits:
     train = _read(dataset.splits["train"], card, "reading images")
     counts = Counter(sample.label for sample in train.samples)
     if empty := [name for name in card.classes if not counts[name]]:
-        raise BplatError(f"no readable training images of {some(empty)}")
+        raise BplatError(f"no readable training images of {short_list(empty)}")
     identity = fingerprint(train.digests)
 
     if "val" in dataset.splits:
@@ -116,7 +115,7 @@ def prepare(dataset: Dataset, card: Card, seed: int, need_val: bool) -> Splits:
     if not held:
         raise BplatError("too few distinct images to hold any out: add more, or pass --set keep=last")
     if unscored := sorted(set(card.classes) - {train.samples[i].label for i in held}):
-        warn(f"too few images to hold out any of {some(unscored)}, so the score says nothing of them")
+        warn(f"too few images to hold out any of {short_list(unscored)}, so the score says nothing of them")
     rest = [i for i in range(len(train)) if i not in held]
     return Splits(train.subset(rest), train.subset(sorted(held)), True, identity)
 

@@ -30,7 +30,7 @@ def classify(
         raise BplatError(f"no images under {', '.join(map(str, paths))}")
     classifier = load_classifier(model, backend, device, threads)
     card, failures = classifier.card, 0
-    write = writer(format, card.classes, min(top_k, len(card.classes)))
+    write = writer(format, card, min(top_k, len(card.classes)))
     answers = classify_files(classifier.logits, card, files_under(paths))
     # Rows on the same terminal are their own progress.
     for file, answer in track(answers, "classifying", total, hidden=console.is_terminal and sys.stdout.isatty()):

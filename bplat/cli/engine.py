@@ -20,10 +20,10 @@ def engine(
     from bplat.machine import parse_device
     from bplat.runtime import engine_builder as builder
     from bplat.runtime.artifact import read_artifact, sidecar
-    from bplat.runtime.backend import Demand
+    from bplat.runtime.backend import BackendOptions
     from bplat.runtime.choice import open_checked
-    from bplat.runtime.cuda_driver import Device as Gpu
     from bplat.runtime.gpu import gpu_index, gpu_name
+    from bplat.runtime.tensorrt.cuda_driver import Device as Gpu
 
     graph, out, device = read_artifact(onnx), out or onnx.with_suffix(".engine"), parse_device(device)
     if graph.kind != "onnx":
@@ -43,7 +43,7 @@ def engine(
 
     built = builder.build_engine(graph, out, max_batch, gpu)
     if gpu:
-        open_checked(built, "tensorrt", Demand(device, 1))
+        open_checked(built, "tensorrt", BackendOptions(device, 1))
     builder.save_engine(built)
     print(
         f"wrote {out} and {sidecar(out)} with {builder.library()}"

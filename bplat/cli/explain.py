@@ -5,10 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from bplat import pretrained
 from bplat.cli.options import Model
 from bplat.errors import BplatError
-from bplat.progress import note, printable, warn
+from bplat.progress import printable
 
 SHOWN = 384  # px; the picture is drawn at up to twice this
 
@@ -27,22 +26,18 @@ def explain(
     from bplat.files import write_atomically
     from bplat.images.decode import as_seen, open_image
     from bplat.images.fit import field_of_view, to_input
-    from bplat.machine import usable_cores
-    from bplat.runtime.artifact import read_artifact
-    from bplat.runtime.classifier import top_predictions
+    from bplat.runtime.loaded import load_model
+    from bplat.runtime.predictions import top_predictions
 
     if out.suffix.lower() != ".png" or out.resolve() == image.resolve():
         raise BplatError("--out must be a .png file other than the image itself")
-    point, data, artifact = parse_query(query), image.read_bytes(), read_artifact(model or pretrained.GRAPH)
-    card = artifact.card
-    if model is None:
-        note(f"no --model given: using the bundled {card.name}")
-    if not card.trained:
-        warn(f"{card.name} is untrained")
+    point, data = parse_query(query), image.read_bytes()
+    loaded = load_model(model, device="cpu")
+    card = loaded.card
     picture = as_seen(open_image(data, SHOWN), SHOWN)
     pixels, view = to_input(data, card.size, card.resize), field_of_view(*picture.size, card.resize)
-    logits, maps = Explainer(artifact, usable_cores()).explain(pixels, view, point, layer, head)
-    (best,) = top_predictions(logits, card.classes, 1)
+    logits, maps = Explainer(loaded).explain(pixels, view, point, layer, head)
+    (best,) = top_predictions(logits, card, 1)
     title = printable(f"{image.name}: {best.label} {best.score:.0%}")
     write_atomically(out, draw(picture, maps, title))
     print(f"{title}; {'drew its maps in' if maps.picked_by else 'no cluster picked that position: see'} {out}")

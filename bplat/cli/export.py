@@ -57,7 +57,7 @@ def parity(
     from bplat.machine import parse_device, usable_cores
     from bplat.model.checkpoint import load_checkpoint
     from bplat.runtime.artifact import read_artifact
-    from bplat.runtime.backend import Demand
+    from bplat.runtime.backend import BackendOptions
     from bplat.runtime.choice import candidates, open_unchecked
 
     artifact = read_artifact(model)
@@ -66,7 +66,7 @@ def parity(
     if artifact.kind == "onnx" and backend == device == "auto":  # as the export's own gate runs it
         backend, device = "onnxruntime", "cpu"
     name, device = candidates(artifact, backend, parse_device(device))[-1]
-    runner = open_unchecked(artifact, name, Demand(device, usable_cores()))
+    runner = open_unchecked(artifact, name, BackendOptions(device, usable_cores()))
     gate = gate_for(*load_checkpoint(checkpoint), runner.precision, data, images, max_drop)
     report = gate.check(artifact, runner)
     print(json.dumps(report.to_dict()) if as_json else report)

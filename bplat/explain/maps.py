@@ -1,17 +1,14 @@
 """One head's clusters, and where one position attends. Tokens are numbered row by row."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from bplat.errors import BplatError
 from bplat.images.fit import Box
-from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import Logits, Pixels
-from bplat.runtime.routing import Routing, open_routing
+from bplat.runtime.loaded import LoadedModel
 
 
 class QueryError(BplatError):
@@ -49,17 +46,13 @@ def parse_query(text: str) -> tuple[float, float]:
 
 
 class Explainer:
-    def __init__(self, artifact: Artifact, threads: int) -> None:
-        self._artifact, self._threads = artifact, threads
-
-    @cached_property
-    def _read(self) -> Callable[[Pixels], Routing]:
-        return open_routing(self._artifact, self._threads)
+    def __init__(self, model: LoadedModel) -> None:
+        self._model = model
 
     def explain(
         self, pixels: Pixels, view: Box, point: tuple[float, float], layer: int | None, head: int
     ) -> tuple[Logits, Maps]:
-        routing = self._read(pixels[None])
+        routing = self._model.routing(pixels[None])
         layers, (_, _, heads, clusters, size) = len(routing.picks), routing.picks[0].shape
         layer = math.ceil(0.75 * layers) - 1 if layer is None else layer
         for name, value, count in (("layer", layer, layers), ("head", head, heads)):

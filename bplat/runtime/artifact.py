@@ -3,10 +3,11 @@
 import hashlib
 import json
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from bplat.card import CARD_KEY, Card, safetensors_metadata
+from bplat.card import CARD_KEY, Card, from_known_keys, safetensors_header
 from bplat.errors import BplatError
 
 Kind = Literal["checkpoint", "onnx", "engine"]
@@ -31,6 +32,11 @@ class Artifact:
     content: bytes = field(repr=False)  # as read, so that replacing the file cannot change a loaded model
     origin: EngineOrigin | None = None
 
+    @cached_property
+    def id(self) -> str:
+        """The start of the file's SHA-256. The card's version is the same for every export of one checkpoint."""
+        return hashlib.sha256(self.content).hexdigest()[:12]
+
 
 def read_artifact(path: Path) -> Artifact:
     if not path.is_file():
@@ -39,19 +45,12 @@ def read_artifact(path: Path) -> Artifact:
     if path.suffix in (".engine", ".plan"):
         return _engine(path, content)
     try:
-        kind: Kind
-        if content[8:10] == b'{"':
-            kind, metadata = "checkpoint", safetensors_metadata(content)
-        else:
-            kind, metadata = "onnx", _onnx_metadata(content)
+        artifact = _checkpoint(path, content) if content[8:10] == b'{"' else _onnx(path, content)
     except ValueError as error:
         raise BplatError(f"{path} is damaged, or is not a checkpoint, an ONNX file or an engine") from error
-    if CARD_KEY not in metadata:
+    if artifact is None:
         raise BplatError(f"{path} has no model card: it is damaged, or was not written by bplat train or bplat export")
-    card = Card.from_json(metadata[CARD_KEY], path)
-    if kind == "onnx" and card.export is None:
-        raise BplatError(f"{path} has a checkpoint's card: it was not written by bplat export")
-    return Artifact(path, kind, card, content)
+    return artifact
 
 
 def sidecar(engine: Path) -> Path:
@@ -62,21 +61,32 @@ def sidecar_text(card: Card, origin: EngineOrigin) -> str:
     return json.dumps({"engine": asdict(origin), "card": asdict(card)})
 
 
-def _onnx_metadata(content: bytes) -> dict[str, str]:
-    import onnx  # here, so that a checkpoint runs where only torch is installed
-    from google.protobuf.message import DecodeError
+def _checkpoint(path: Path, content: bytes) -> Artifact | None:
+    header = safetensors_header(content)
+    text = header.pop("__metadata__", {}).get(CARD_KEY)
+    if text is None:
+        return None
+    if any(tensor.get("dtype") in ("BF16", "F16") for tensor in header.values()):
+        from bplat.model.checkpoint import parse_checkpoint, serialise
 
-    try:
-        return {entry.key: entry.value for entry in onnx.load_from_string(content).metadata_props}
-    except DecodeError as error:
-        raise ValueError from error
+        model, card = parse_checkpoint(content, path)  # back in fp32, with a self-test of its own
+        return Artifact(path, "checkpoint", card, serialise(model, card))
+    return Artifact(path, "checkpoint", Card.from_json(text, path), content)
+
+
+def _onnx(path: Path, content: bytes) -> Artifact | None:
+    from bplat.runtime.onnx_file import read_card  # here, so that a checkpoint runs where only torch is installed
+
+    card = read_card(content, path)
+    return card and Artifact(path, "onnx", card, content)
 
 
 def _engine(path: Path, content: bytes) -> Artifact:
     try:
         values = json.loads(sidecar(path).read_bytes())
-        card, origin = Card.from_json(json.dumps(values["card"]), sidecar(path)), EngineOrigin(**values["engine"])
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        card = Card.from_json(json.dumps(values["card"]), sidecar(path))
+        origin = from_known_keys(EngineOrigin, values["engine"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise BplatError(f"the engine's card {sidecar(path)} is missing or damaged: {REBUILD}") from error
     if hashlib.sha256(content).hexdigest() != origin.sha256:
         raise BplatError(f"{path} is not the engine that {sidecar(path).name} describes: {REBUILD}")

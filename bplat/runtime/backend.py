@@ -1,4 +1,4 @@
-"""What a backend must do, and what it is asked for."""
+"""What a backend must do, and the options that it is opened with."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,27 +8,56 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bplat.card import Precision
+from bplat.errors import UnavailableError
 
 Pixels = NDArray[np.uint8]
 Logits = NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True)
+class Outputs:
+    logits: Logits  # [batch, classes]
+    embeddings: NDArray[np.float32] | None = None  # [batch, width]; None if the file's card names none
+
+    def __getitem__(self, rows: slice) -> "Outputs":
+        return Outputs(self.logits[rows], None if self.embeddings is None else self.embeddings[rows])
+
+    @staticmethod
+    def join(batches: Sequence["Outputs"]) -> "Outputs":
+        if len(batches) == 1:
+            return batches[0]
+        embeddings = [batch.embeddings for batch in batches if batch.embeddings is not None]
+        logits = np.concatenate([batch.logits for batch in batches])
+        return Outputs(logits, np.concatenate(embeddings) if embeddings else None)
 
 
 class Backend(Protocol):
     name: str
     device: str  # cpu or cuda:N, as really in use
     precision: Precision
+    batch_sizes: Sequence[int]  # those that the self-test must try: a GPU's buckets, or a CPU's smallest and largest
+    optimisation: str | None  # in words, a faster path in use that `BackendOptions.optimise` can switch off
 
-    def logits(self, images: Pixels) -> Logits:
-        """[batch, size, size, 3] to [batch, classes], for any batch. Safe to call from several threads."""
+    def run(self, images: Pixels) -> Outputs:
+        """Takes [batch, size, size, 3], for any batch. Safe to call from several threads."""
 
 
 @dataclass(frozen=True)
-class Demand:
+class BackendOptions:
     device: str  # auto, cpu or cuda:N
     threads: int  # for one call
     max_batch: int = 32  # the most that a GPU backend prepares for; larger batches are cut up
     callers: int = 1  # threads that will call at once
     precision: str = "auto"  # of a checkpoint; a graph has its own
+    optimise: bool = True
+
+
+class OptimisationError(UnavailableError):
+    """A backend's faster path does not work here, though its plain one may."""
+
+    def __init__(self, optimisation: str, cause: str) -> None:
+        super().__init__(cause)
+        self.optimisation = optimisation
 
 
 def buckets_up_to(largest: int) -> list[int]:
@@ -36,13 +65,15 @@ def buckets_up_to(largest: int) -> list[int]:
     return [1 << power for power in range((largest - 1).bit_length())] + [largest]
 
 
-def in_buckets(run: Callable[[Pixels], Logits], images: Pixels, buckets: Sequence[int]) -> Logits:
+def in_buckets(run: Callable[[Pixels], Outputs], images: Pixels, buckets: Sequence[int]) -> Outputs:
     """Serve any batch with a `run` that takes only the ascending sizes in `buckets`."""
-    parts = []
+    results = []
     for start in range(0, len(images), buckets[-1]):
-        part = images[start : start + buckets[-1]]
-        count = len(part)
+        batch = images[start : start + buckets[-1]]
+        count = len(batch)
         if missing := next(bucket for bucket in buckets if bucket >= count) - count:
-            part = np.concatenate([part, np.zeros((missing, *part.shape[1:]), np.uint8)])
-        parts.append(run(part)[:count])
-    return np.concatenate(parts)
+            padding = np.zeros((missing, *batch.shape[1:]), np.uint8)
+            results.append(run(np.concatenate([batch, padding]))[:count])
+        else:
+            results.append(run(batch))
+    return Outputs.join(results)

@@ -1,15 +1,22 @@
 """Which backend runs an artifact, and why."""
 
+import copy
 import importlib
 from dataclasses import replace
+from importlib.util import find_spec
 
-from bplat.errors import BplatError, UnavailableError, first_line
-from bplat.runtime import kernels
+from bplat.errors import BplatError, NoGpuError, UnavailableError, first_line
 from bplat.runtime.artifact import Artifact
-from bplat.runtime.backend import Backend, Demand
+from bplat.runtime.backend import Backend, BackendOptions, OptimisationError
+from bplat.runtime.onnxruntime import kernels
 from bplat.runtime.selftest import SelfTestError, run_self_test
 
-MODULES = {"tensorrt": "tensorrt", "onnxruntime": "ort", "openvino": "openvino", "torch": "torch"}
+MODULES = {
+    "tensorrt": "tensorrt.backend",
+    "onnxruntime": "onnxruntime.backend",
+    "openvino": "openvino_backend",
+    "torch": "torch_backend",
+}
 # In order of preference: a backend, and the kind of device that it is tried on.
 CANDIDATES = {
     "onnx": [("tensorrt", "cuda"), ("onnxruntime", "cuda"), ("openvino", "cpu"), ("onnxruntime", "cpu")],
@@ -26,7 +33,9 @@ def candidates(artifact: Artifact, backend: str, device: str) -> list[tuple[str,
     if not able:
         runners = " or ".join(dict(CANDIDATES[artifact.kind]))
         raise BplatError(f"{artifact.path} is {KINDS[artifact.kind]}, which runs in {runners}, not in {backend}")
-    if kernels.suit(artifact.card) and kernels.library():  # with them, ONNX Runtime is the faster on a CPU
+    if backend == "auto" and not find_spec("openvino"):
+        able = [(name, kind) for name, kind in able if name != "openvino"]
+    if kernels.apply_to(artifact.card) and kernels.library():  # with them, ONNX Runtime is the faster on a CPU
         able.sort(key=lambda candidate: candidate[0] == "openvino")
     if device == "auto":
         return [(name, "cpu" if kind == "cpu" else "cuda:0") for name, kind in able]
@@ -34,24 +43,41 @@ def candidates(artifact: Artifact, backend: str, device: str) -> list[tuple[str,
     return [(name, device) for name, kind in able if device.startswith(kind)] or [(able[0][0], device)]
 
 
-def open_unchecked(artifact: Artifact, name: str, demand: Demand) -> Backend:
-    return importlib.import_module(f"bplat.runtime.{MODULES[name]}_backend").open_backend(artifact, demand)
+def open_unchecked(artifact: Artifact, name: str, options: BackendOptions) -> Backend:
+    """Only for the parity gate, which runs the self-test itself and reports it."""
+    return importlib.import_module(f"bplat.runtime.{MODULES[name]}").open_backend(artifact, options)
 
 
-def open_checked(artifact: Artifact, name: str, demand: Demand) -> Backend:
-    backend = open_unchecked(artifact, name, demand)
-    run_self_test(backend, artifact.card)
+def open_checked(artifact: Artifact, name: str, options: BackendOptions, notes: list[str]) -> Backend:
+    """A backend that has passed the self-test. If only its plain path does, `notes` gets a line that says so."""
+    try:
+        return _self_tested(open_unchecked(artifact, name, options), artifact)
+    except OptimisationError as error:
+        line = f"running without {error.optimisation}: {error}"
+    backend = _self_tested(open_unchecked(artifact, name, replace(options, optimise=False)), artifact)
+    notes.append(line)
     return backend
 
 
-def choose_backend(artifact: Artifact, backend: str, demand: Demand) -> tuple[Backend, list[str]]:
-    """The first that works and passes the self-test, and why each one before it was passed over."""
-    passed_over, failures = list[str](), dict[str, BplatError]()
-    for name, device in candidates(artifact, backend, demand.device):
+def choose_backend(artifact: Artifact, backend: str, options: BackendOptions, notes: list[str]) -> Backend:
+    """The first that works and passes the self-test. `notes` gets the reason for each one that was passed over."""
+    failures: dict[str, BplatError] = {}
+    for name, device in candidates(artifact, backend, options.device):
         try:
-            return open_checked(artifact, name, replace(demand, device=device)), passed_over
+            return open_checked(artifact, name, replace(options, device=device), notes)
         except (UnavailableError, SelfTestError) as error:
-            passed_over.append(f"{name} on {device}: {first_line(error)}")
-            failures[name] = error
+            if not isinstance(error, NoGpuError):
+                notes.append(f"passed over {name} on {device}: {first_line(error)}")
+            failures[name] = copy.copy(error)  # without its traceback, which holds the failed backend's GPU memory
     # ONNX Runtime is always installed, so its reason is the one that says most about the file.
     raise failures.get("onnxruntime", failures[name])
+
+
+def _self_tested(backend: Backend, artifact: Artifact) -> Backend:
+    try:
+        run_self_test(backend, artifact.card)
+    except SelfTestError as error:
+        if backend.optimisation:
+            raise OptimisationError(backend.optimisation, "with them, the model fails its self-test") from error
+        raise
+    return backend

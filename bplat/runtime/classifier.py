@@ -1,27 +1,30 @@
-"""The Python interface."""
+"""The Python interface to a model."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from os import PathLike
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
-from bplat import pretrained
-from bplat.errors import BplatError
+from bplat.errors import BplatError, ImageError
 from bplat.images.fit import to_input
-from bplat.machine import parse_device, usable_cores
-from bplat.runtime import kernels
-from bplat.runtime.artifact import read_artifact
-from bplat.runtime.backend import Demand, Logits, Pixels
-from bplat.runtime.choice import choose_backend
+from bplat.parallel import batched, map_ahead
+from bplat.runtime.backend import Logits, Outputs, Pixels
+from bplat.runtime.loaded import LoadedModel
+from bplat.runtime.predictions import Prediction, top_predictions
+
+ImageSource = str | PathLike[str] | bytes | Image.Image | NDArray[np.uint8]
 
 
-@dataclass(frozen=True)
-class Prediction:
-    label: str
-    index: int
-    score: float
+class Predictions(list[Prediction]):
+    """One image's best classes, and whether it is unlike the training images (None if the model cannot tell)."""
+
+    def __init__(self, predictions: Iterable[Prediction] = (), unfamiliar: bool | None = None) -> None:
+        super().__init__(predictions)
+        self.unfamiliar = unfamiliar
 
 
 class Classifier:
@@ -41,55 +44,105 @@ class Classifier:
         precision: str = "auto",
         max_batch: int = 32,
     ) -> None:
-        if max_batch < 1 or (threads is not None and threads < 1):
-            raise BplatError("threads and max_batch must be at least 1")
-        if precision not in ("auto", "fp32", "fp16"):
-            raise BplatError(f"unknown precision {precision!r}: use auto, fp32 or fp16")
-        bundled = pretrained.CHECKPOINT if backend == "torch" else pretrained.GRAPH
-        self._artifact = read_artifact(bundled if path is None else Path(path))
-        self.card = self._artifact.card
-        if self.card.export and precision not in ("auto", self.card.export.precision):
-            raise BplatError(f"this graph is {self.card.export.precision}: export it with --precision {precision}")
-        demand = Demand(parse_device(device), threads or usable_cores(), max_batch, precision=precision)
-        self._backend, self._passed_over = choose_backend(self._artifact, backend, demand)
-        self.backend, self.device, self.precision = self._backend.name, self._backend.device, self._backend.precision
+        self._model = model = LoadedModel(
+            path, backend=backend, device=device, threads=threads, precision=precision, max_batch=max_batch
+        )
+        self._max_batch = max_batch
+        self.card, self.artifact, self.notes = model.card, model.artifact_id, model.notes
+        self.backend, self.device, self.precision = model.backend, model.device, model.precision
 
-    def classify(self, image: str | PathLike[str] | bytes | Image.Image, top_k: int = 5) -> list[Prediction]:
-        """The best classes first."""
-        if top_k < 1:
-            raise BplatError(f"top_k must be at least 1, not {top_k}")
-        source = Path(image).read_bytes() if isinstance(image, str | PathLike) else image
-        if not isinstance(source, bytes | Image.Image):
-            raise TypeError(f"expected a path, bytes or a PIL image, not {type(image).__name__}")
-        pixels = to_input(source, self.card.size, self.card.resize)
-        return top_predictions(self.logits(pixels[None])[0], self.card.classes, top_k)
+    def classify(self, image: ImageSource, top_k: int = 5, *, min_score: float = 0.0) -> Predictions:
+        """The best classes first, leaving out those that score below `min_score`."""
+        _check_limits(top_k, min_score)
+        return self._predictions(self._model.run(self._pixels(image)[None]), top_k, min_score)[0]
+
+    def classify_many(
+        self, images: Iterable[ImageSource], top_k: int = 5, *, min_score: float = 0.0
+    ) -> list[Predictions]:
+        """What `classify` gives for each image, decoded in parallel and run in batches."""
+        _check_limits(top_k, min_score)
+        return [row for outputs in self._run_all(images) for row in self._predictions(outputs, top_k, min_score)]
+
+    def embed(self, images: Iterable[ImageSource]) -> NDArray[np.float32]:
+        """float32 [images, width]: the features that the model's last layer classifies."""
+        if not self._model.has_embeddings:
+            raise BplatError(f"this file of {self.card.name} has no embeddings: export its checkpoint again")
+        batches = list(self._run_all(images))
+        if not batches:  # only the model knows the width
+            batches = [self._model.run(np.zeros((1, self.card.size, self.card.size, 3), np.uint8))[:0]]
+        embeddings = Outputs.join(batches).embeddings
+        assert embeddings is not None
+        return embeddings
 
     def logits(self, images: Pixels) -> Logits:
         """uint8 RGB [batch, size, size, 3] to float32 [batch, classes]."""
         size, images = self.card.size, np.ascontiguousarray(images)
         if images.dtype != np.uint8 or images.shape[1:] != (size, size, 3):
             raise BplatError(f"expected uint8 [batch, {size}, {size}, 3], not {images.dtype} {list(images.shape)}")
-        return self._backend.logits(images) if len(images) else np.zeros((0, len(self.card.classes)), np.float32)
+        return self._model.logits(images) if len(images) else np.zeros((0, len(self.card.classes)), np.float32)
+
+    def close(self) -> None:
+        """Give back the model's memory now, instead of when the last reference to it goes."""
+        self._model.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def __repr__(self) -> str:
         return f"<Classifier {self.card.name}: {self.backend} on {self.device}, {self.precision}>"
 
+    def _predictions(self, outputs: Outputs, top_k: int, min_score: float) -> list[Predictions]:
+        marks = self._model.unfamiliar(outputs)
+        return [
+            Predictions(top_predictions(logits, self.card, top_k, min_score), marks[row] if marks else None)
+            for row, logits in enumerate(outputs.logits)
+        ]
 
-def top_predictions(logits: Logits, classes: list[str], top_k: int) -> list[Prediction]:
-    weights = np.exp(logits.astype(np.float64) - logits.max())
-    scores = weights / weights.sum()
-    best = np.argsort(-logits, kind="stable")[:top_k].tolist()
-    return [Prediction(classes[index], index, round(float(scores[index]), 6)) for index in best]
+    def _run_all(self, images: Any) -> Iterator[Outputs]:
+        def decode(numbered: tuple[int, ImageSource]) -> Pixels:
+            number, image = numbered
+            try:
+                return self._pixels(image)
+            except ImageError as error:
+                name = image if isinstance(image, str | PathLike) else f"image {number}"
+                raise type(error)(f"{name}: {error}") from error
+
+        decoded = map_ahead(decode, enumerate([images] if _is_one_image(images) else images))
+        return (self._model.run(np.stack(batch)) for batch in batched(decoded, self._max_batch))
+
+    def _pixels(self, image: ImageSource) -> Pixels:
+        if isinstance(image, str | PathLike):
+            image = Path(image).read_bytes()
+        elif isinstance(image, np.ndarray):
+            image = _from_array(image)
+        if not isinstance(image, bytes | Image.Image):
+            raise TypeError(f"expected a path, bytes, a PIL image or an array, not {type(image).__name__}")
+        return to_input(image, self.card.size, self.card.resize)
 
 
-def start_up_notes(classifier: Classifier, bundled: bool) -> list[str]:
-    """What a command tells its user about the model that it loaded."""
-    card = classifier.card
-    lines = [f"passed over {reason}" for reason in classifier._passed_over]
-    if classifier.device == "cpu" and kernels.suit(card) and not kernels.library():
-        lines.append("running without the faster CPU kernels: they need x86-64 Linux, AVX2, and gcc when installing")
-    if bundled:
-        lines.append(f"no --model given: using the bundled {card.name}, which knows only {', '.join(card.classes)}")
-    if not card.trained:
-        lines.append(f"WARNING: {card.name} is untrained, so its answers mean nothing")
-    return [*lines, f"{card.name} {card.version}: {classifier.backend} on {classifier.device}, {classifier.precision}"]
+def _check_limits(top_k: int, min_score: float) -> None:
+    if top_k < 1:
+        raise BplatError(f"top_k must be at least 1, not {top_k}")
+    if not 0 <= min_score <= 1:
+        raise BplatError(f"min_score must be from 0 to 1, not {min_score}")
+
+
+def _is_one_image(images: object) -> bool:
+    """A path, bytes and an array can all be iterated, but not as images."""
+    if isinstance(images, np.ndarray) and images.dtype.kind not in "OSU":
+        return images.ndim == 2 or (images.ndim == 3 and images.shape[2] <= 4)
+    return isinstance(images, str | PathLike | bytes | Image.Image)
+
+
+def _from_array(array: NDArray[Any]) -> Image.Image:
+    """Floats are refused, since nothing says whether they run to 1 or to 255, or are normalised already."""
+    channels_last = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4))
+    if array.dtype != np.uint8 or not channels_last or not array.size:
+        raise ImageError(
+            "an array must be uint8, as [height, width] or [height, width, 3 or 4] in RGB order, "
+            f"not {array.dtype} {list(array.shape)}"
+        )
+    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)

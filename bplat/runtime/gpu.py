@@ -3,9 +3,11 @@
 import ctypes
 import sys
 
-from bplat.errors import UnavailableError
+from bplat.errors import NoGpuError, UnavailableError
 
 CURE = "check that nvidia-smi works (in Docker, pass --gpus all), or pass --device cpu"
+FIRST_DRIVER = {12: "r525", 13: "r580"}  # for each major version of CUDA
+CUDA_ERROR_NO_DEVICE = 100
 
 
 def gpu_index(device: str) -> int:
@@ -13,13 +15,53 @@ def gpu_index(device: str) -> int:
 
 
 def gpu_name(index: int) -> str:
+    driver, device = _open(index)
+    name = ctypes.create_string_buffer(256)
+    driver.cuDeviceGetName(name, len(name), device)
+    return name.value.decode()
+
+
+def require_gpu(index: int, cuda_major: int = 13) -> str:
+    """The name of a GPU whose driver can run libraries built for that CUDA. On an older one they fail obscurely."""
+    name, version = gpu_name(index), ctypes.c_int()
+    _open(index)[0].cuDriverGetVersion(ctypes.byref(version))
+    major, minor = version.value // 1000, version.value % 1000 // 10
+    if major < cuda_major:
+        raise UnavailableError(
+            f"the NVIDIA driver is too old: it supports CUDA {major}.{minor}, and this needs CUDA {cuda_major}. "
+            f"Install {f'driver {FIRST_DRIVER[cuda_major]} or later' if cuda_major in FIRST_DRIVER else 'a newer one'}"
+        )
+    return name
+
+
+def free_memory(index: int) -> int:
+    """Bytes, as a process sees them once it has a CUDA context."""
+    driver, device = _open(index)
+    context, free, total = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
+    if code := driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device):
+        raise UnavailableError(f"cannot use cuda:{index} (CUDA error {code}): nvidia-smi shows what holds it")
+    driver.cuCtxPushCurrent_v2(context)
+    driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+    driver.cuCtxPopCurrent_v2(ctypes.byref(context))
+    driver.cuDevicePrimaryCtxRelease_v2(device)
+    return free.value
+
+
+def reports_no_memory(message: str) -> bool:
+    """TensorRT and ONNX Runtime tell running out of memory from other failures only in words."""
+    words = ("out of memory", "outofmemory", "out_of_memory", "failed to allocate", "alloc_failed", "available memory")
+    return any(word in message.lower() for word in words)
+
+
+def _open(index: int) -> tuple[ctypes.CDLL, ctypes.c_int]:
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
-        raise UnavailableError(f"no NVIDIA driver was found: {CURE}") from None
+        raise NoGpuError(f"no NVIDIA driver was found: {CURE}") from None
     if code := driver.cuInit(0):
-        raise UnavailableError(f"the NVIDIA driver finds no usable GPU (CUDA error {code}): {CURE}")
-    device, name = ctypes.c_int(), ctypes.create_string_buffer(256)
-    if driver.cuDeviceGet(ctypes.byref(device), index) or driver.cuDeviceGetName(name, len(name), device):
+        kind = NoGpuError if code == CUDA_ERROR_NO_DEVICE else UnavailableError
+        raise kind(f"the NVIDIA driver finds no usable GPU (CUDA error {code}): {CURE}")
+    device = ctypes.c_int()
+    if driver.cuDeviceGet(ctypes.byref(device), index):
         raise UnavailableError(f"there is no cuda:{index}: nvidia-smi -L lists the GPUs")
-    return name.value.decode()
+    return driver, device

@@ -2,25 +2,28 @@
 
 import sys
 import threading
+from collections.abc import Sequence
 from importlib.util import find_spec
 
 from bplat.errors import UnavailableError, first_line
 from bplat.runtime.artifact import Artifact
-from bplat.runtime.backend import Demand, Logits, Pixels, in_buckets
+from bplat.runtime.backend import BackendOptions, Outputs, Pixels, in_buckets
+from bplat.runtime.graph_outputs import output_widths, served_graph
 
 
-def open_backend(artifact: Artifact, demand: Demand) -> "OpenVino":
-    if demand.device not in ("auto", "cpu"):
+def open_backend(artifact: Artifact, options: BackendOptions) -> "OpenVino":
+    if options.device not in ("auto", "cpu"):
         raise UnavailableError("OpenVINO runs on the CPU only: pass --device cpu or another --backend")
     if not find_spec("openvino"):
         raise UnavailableError("OpenVINO is not installed: in bplat's checkout, run pip install '.[openvino]'")
-    return OpenVino(artifact, demand)
+    return OpenVino(artifact, options)
 
 
 class OpenVino:
     name, device = "openvino", "cpu"
+    optimisation: str | None = None
 
-    def __init__(self, artifact: Artifact, demand: Demand) -> None:
+    def __init__(self, artifact: Artifact, options: BackendOptions) -> None:
         # Importing OpenVINO sends a usage event, unless its telemetry package cannot be imported.
         sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
         import openvino
@@ -28,15 +31,17 @@ class OpenVino:
         export = artifact.card.export
         assert export
         self.precision, self._batch = export.precision, export.batch_size or 1
+        self.batch_sizes: Sequence[int] = [self._batch]
+        self._outputs = list(output_widths(artifact.card))
         settings = {
             "INFERENCE_PRECISION_HINT": "f32",  # it would choose bf16 where the CPU has it
-            "INFERENCE_NUM_THREADS": demand.threads * demand.callers,
-            "NUM_STREAMS": str(demand.callers),
+            "INFERENCE_NUM_THREADS": options.threads * options.callers,
+            "NUM_STREAMS": str(options.callers),
             "ENABLE_CPU_PINNING": False,
         }
         try:
             core = openvino.Core()
-            model = core.read_model(artifact.content)
+            model = core.read_model(served_graph(artifact).SerializeToString())
             # Only with every shape fixed does it fold the transposes away, which gains more than batching would.
             model.reshape([self._batch, artifact.card.size, artifact.card.size, 3])
             self._compiled = core.compile_model(model, "CPU", settings)
@@ -44,10 +49,11 @@ class OpenVino:
             raise UnavailableError(f"OpenVINO cannot load the graph: {first_line(error)}") from error
         self._local = threading.local()
 
-    def logits(self, images: Pixels) -> Logits:
-        return in_buckets(self._run, images, [self._batch])
+    def run(self, images: Pixels) -> Outputs:
+        return in_buckets(self._run, images, self.batch_sizes)
 
-    def _run(self, images: Pixels) -> Logits:
+    def _run(self, images: Pixels) -> Outputs:
         if not hasattr(self._local, "request"):  # a request serves one call at a time
             self._local.request = self._compiled.create_infer_request()
-        return self._local.request.infer([images])[0]
+        results = self._local.request.infer([images])
+        return Outputs(*(results[name] for name in self._outputs))

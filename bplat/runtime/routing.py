@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
 
+from bplat.card import Card
 from bplat.errors import BplatError
+from bplat.families import family_of
 from bplat.runtime.artifact import Artifact
-from bplat.runtime.backend import Logits, Pixels
-from bplat.runtime.ort_backend import open_session
-from bplat.runtime.ort_int8 import with_integer_kernels
+from bplat.runtime.backend import Outputs, Pixels
 
 
 class NoClustersError(BplatError):
@@ -21,33 +20,45 @@ class NoClustersError(BplatError):
 
 @dataclass(frozen=True)
 class Routing:
-    logits: Logits
+    outputs: Outputs
     picks: list[NDArray[np.int64]]  # a layer: [batch, 2 (queries, keys), H, K, w]
     attention: list[NDArray[np.float32]]  # a layer: [batch, H, K, w, w]
 
+    @property
+    def logits(self) -> NDArray[np.float32]:
+        return self.outputs.logits
 
-def open_routing(artifact: Artifact, threads: int) -> Callable[[Pixels], Routing]:
-    if artifact.kind == "engine":
+
+def open_routing(card: Card, artifact: Artifact | None, threads: int) -> Callable[[Pixels], Routing]:
+    if not family_of(card.architecture).has_clusters(card.arguments):
+        raise NoClustersError(f"{card.name} has no cluster heads")
+    if artifact is None or artifact.kind == "engine":
         raise NoClustersError("an engine does not expose its clusters: use the ONNX file that it was built from")
     return _from_graph(artifact, threads) if artifact.kind == "onnx" else _from_checkpoint(artifact)
 
 
 def _from_graph(artifact: Artifact, threads: int) -> Callable[[Pixels], Routing]:
+    from bplat.runtime.graph_outputs import output_widths
+    from bplat.runtime.onnxruntime.cpu import for_cpu
+    from bplat.runtime.onnxruntime.session import open_session
+
     export = artifact.card.export
-    if not export or not export.probes:
-        raise NoClustersError(f"{artifact.card.name} has no cluster heads")
-    names = [probe.picks for probe in export.probes] + [probe.attention for probe in export.probes]
-    model = onnx.load_from_string(artifact.content)
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    graph = model.SerializeToString()
-    session = open_session(with_integer_kernels(graph) if export.precision == "int8" else graph, threads)
+    assert export
+    outputs = list(output_widths(artifact.card))
+    picks, attention = [probe.picks for probe in export.probes], [probe.attention for probe in export.probes]
+    graph, _ = for_cpu(artifact, use_kernels=False, tensors=picks + attention)
+    session, names = open_session(graph, threads), outputs + picks + attention
 
     def read(images: Pixels) -> Routing:
         """At most the graph's fixed batch, if it has one."""
         padded = np.resize(images, (export.batch_size or len(images), *images.shape[1:]))
-        logits, *rest = (output[: len(images)] for output in session.run(["logits", *names], {"image": padded}))
-        layers = len(export.probes)
-        return Routing(logits, rest[:layers], [weights.astype(np.float32) for weights in rest[layers:]])
+        results = session.run(names, {"image": padded})
+        found = {name: result[: len(images)] for name, result in zip(names, results, strict=True)}
+        return Routing(
+            Outputs(*(found[name] for name in outputs)),
+            [found[name] for name in picks],
+            [found[name].astype(np.float32) for name in attention],
+        )
 
     return read
 
@@ -59,8 +70,6 @@ def _from_checkpoint(artifact: Artifact) -> Callable[[Pixels], Routing]:
 
     model = PixelModel(*parse_checkpoint(artifact.content, artifact.path))
     layers = [module for module in model.modules() if isinstance(module, SBLA)]
-    if not layers:
-        raise NoClustersError(f"{artifact.card.name} has no cluster heads")
     picks: list[Any] = []
     attention: list[Any] = []
     for layer in layers:
@@ -71,6 +80,6 @@ def _from_checkpoint(artifact: Artifact) -> Callable[[Pixels], Routing]:
         """One call at a time, of at most one forward pass's images."""
         picks.clear()
         attention.clear()
-        return Routing(model.logits(images), picks.copy(), attention.copy())
+        return Routing(Outputs(*model.outputs(images)), picks.copy(), attention.copy())
 
     return read

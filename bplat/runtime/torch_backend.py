@@ -1,46 +1,61 @@
 """PyTorch: eager fp32, which is the reference, or on CUDA compiled fp16 with a CUDA graph a batch bucket."""
 
 import threading
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from bplat.card import Precision
-from bplat.errors import DeviceFaultError, UnavailableError, first_line
+from bplat.errors import BplatError, DeviceFaultError, OutOfMemoryError, UnavailableError, first_line
 from bplat.model.checkpoint import parse_checkpoint
-from bplat.model.pixels import PixelModel
+from bplat.model.pixels import CHUNK, PixelModel
 from bplat.runtime.artifact import Artifact
-from bplat.runtime.backend import Demand, Logits, Pixels, buckets_up_to, in_buckets
+from bplat.runtime.backend import BackendOptions, Outputs, Pixels, buckets_up_to, in_buckets
 from bplat.runtime.torch_device import torch_device
 
+CPU_BATCH = 12  # a larger batch is no faster per image
 
-def open_backend(artifact: Artifact, demand: Demand) -> "Eager | Graphed":
-    device = torch_device(demand.device)
-    if demand.precision == "fp16" and device.type != "cuda":
+
+def open_backend(artifact: Artifact, options: BackendOptions) -> "Eager | Graphed":
+    device = torch_device(options.device)
+    if options.precision == "fp16" and device.type != "cuda":
         raise UnavailableError("PyTorch's fp16 path needs a GPU: pass --precision fp32")
-    model = PixelModel(*parse_checkpoint(artifact.content, artifact.path)).to(device)
-    if device.type == "cpu" or demand.precision == "fp32":
-        return Eager(model, device, demand.threads)
-    return Graphed(model, device, artifact.card.size, demand.max_batch)
+    model = PixelModel(*parse_checkpoint(artifact.content, artifact.path))
+    try:
+        if device.type == "cpu" or options.precision == "fp32":
+            return Eager(model.to(device), device, options)
+        return Graphed(model.to(device), device, artifact.card.size, options.max_batch)
+    except torch.OutOfMemoryError as error:
+        raise OutOfMemoryError(f"PyTorch ran out of memory on {device}: lower --max-batch") from error
+
+
+def _device_error(device: str, error: RuntimeError) -> BplatError:
+    kind = OutOfMemoryError if isinstance(error, torch.OutOfMemoryError) else DeviceFaultError
+    return kind(f"PyTorch failed on {device}: {first_line(error)}")
 
 
 class Eager:
     name = "torch"
     precision: Precision = "fp32"
+    optimisation: str | None = None
 
-    def __init__(self, model: PixelModel, device: torch.device, threads: int) -> None:
-        self._model, self.device, self._threads, self._lock = model, str(device), threads, threading.Lock()
+    def __init__(self, model: PixelModel, device: torch.device, options: BackendOptions) -> None:
+        self._model, self.device, self._threads, self._lock = model, str(device), options.threads, threading.Lock()
+        largest = min(options.max_batch, CPU_BATCH if device.type == "cpu" else CHUNK)
+        self._buckets = range(1, largest + 1)
+        self.batch_sizes: Sequence[int] = sorted({1, largest})
 
-    def logits(self, images: Pixels) -> Logits:
+    def run(self, images: Pixels) -> Outputs:
         with self._lock:  # the thread count and the TF32 switches belong to the process
             before = torch.get_num_threads()
             torch.set_num_threads(self._threads)
             try:
-                return self._model.logits(images)
+                return in_buckets(lambda batch: Outputs(*self._model.outputs(batch)), images, self._buckets)
             except RuntimeError as error:
                 if self.device == "cpu":
                     raise
-                raise DeviceFaultError(f"PyTorch failed on {self.device}: {first_line(error)}") from error
+                raise _device_error(self.device, error) from error
             finally:
                 torch.set_num_threads(before)
 
@@ -55,39 +70,43 @@ class Halved(nn.Module):
                 module.half()
         self.model = model.requires_grad_(False)
 
-    def forward(self, image: Tensor) -> Tensor:
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
         with torch.autocast(image.device.type, torch.float16, cache_enabled=False):
-            return self.model(image)
+            return self.model.with_embeddings(image)
 
 
 class Graphed:
     name = "torch"
     precision: Precision = "fp16"
+    optimisation: str | None = None
 
     def __init__(self, model: PixelModel, device: torch.device, size: int, max_batch: int) -> None:
-        self.device, self._buckets, self._lock = str(device), buckets_up_to(max_batch), threading.Lock()
+        self.device, self._lock = str(device), threading.Lock()
+        self.batch_sizes: Sequence[int] = buckets_up_to(max_batch)
         self._model = torch.compile(Halved(model))  # kept, since the graphs read its weights
         self._stream = torch.cuda.Stream(device)
         self._stream.wait_stream(torch.cuda.current_stream(device))
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, tuple[Tensor, Tensor]]] = {}
         self._pinned = torch.zeros(max_batch, size, size, 3, dtype=torch.uint8).pin_memory()
         try:
             with torch.cuda.device(device), torch.cuda.stream(self._stream), torch.no_grad():
-                self._images = {batch: self._pinned[:batch].to(device) for batch in self._buckets}
+                self._images = {batch: self._pinned[:batch].to(device) for batch in self.batch_sizes}
                 pool = torch.cuda.graph_pool_handle()
-                for batch in reversed(self._buckets):  # the largest first, so that the rest reuse its memory
+                for batch in reversed(self.batch_sizes):  # the largest first, so that the rest reuse its memory
                     self._graphs[batch] = self._capture(self._images[batch], pool)
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
             raise UnavailableError(
-                f"cannot compile the model for {device} ({first_line(error)}): it needs a C compiler and memory "
-                f"for batch {max_batch}; --precision fp32 runs it eagerly"
+                f"cannot compile the model for {device} ({first_line(error)}): it needs a C compiler; "
+                "--precision fp32 runs it eagerly"
             ) from error
 
-    def logits(self, images: Pixels) -> Logits:
+    def run(self, images: Pixels) -> Outputs:
         with self._lock:
-            return in_buckets(self._run, images, self._buckets)
+            return in_buckets(self._run, images, self.batch_sizes)
 
-    def _capture(self, image: Tensor, pool: object) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+    def _capture(self, image: Tensor, pool: object) -> tuple[torch.cuda.CUDAGraph, tuple[Tensor, Tensor]]:
         if len(image) > 1:
             torch._dynamo.maybe_mark_dynamic(image, 0)  # one compilation serves every bucket but the first
         for _ in range(3):
@@ -95,17 +114,17 @@ class Graphed:
         graph = torch.cuda.CUDAGraph()
         # thread_local: during a reload, the old model goes on serving from another thread.
         with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):  # type: ignore[arg-type]
-            logits = self._model(image)
-        return graph, logits
+            outputs = self._model(image)
+        return graph, outputs
 
-    def _run(self, images: Pixels) -> Logits:
+    def _run(self, images: Pixels) -> Outputs:
         batch = len(images)
-        graph, logits = self._graphs[batch]
+        graph, outputs = self._graphs[batch]
         self._pinned.numpy()[:batch] = images
         try:
             with torch.cuda.stream(self._stream):
                 self._images[batch].copy_(self._pinned[:batch], non_blocking=True)
                 graph.replay()
-                return logits.cpu().numpy()
+                return Outputs(*(output.cpu().numpy() for output in outputs))
         except RuntimeError as error:
-            raise DeviceFaultError(f"PyTorch failed on {self.device}: {first_line(error)}") from error
+            raise _device_error(self.device, error) from error

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from bplat import Classifier
-from bplat.cli.rows import as_text
 from bplat.parallel import map_ahead
+from bplat.progress import spreadsheet_text
 from tests.pictures import CAT, drawn_png
 
 ORT = ["--backend", "onnxruntime", "--device", "cpu"]
@@ -41,7 +41,7 @@ def test_json_lines_and_the_table_agree(cli):
 
 @pytest.mark.parametrize("cell", ["=1+1", "+1", "-1", "@SUM(A1)", " =1", "\t=1", "\r=1"])
 def test_no_cell_runs_as_a_formula(cell):
-    assert as_text(cell)[0] in "'\\"
+    assert spreadsheet_text(cell)[0] in "'\\"
 
 
 def test_decoding_never_runs_far_ahead_of_its_reader():

@@ -6,7 +6,7 @@ from bplat import pretrained
 from bplat.explain.maps import Explainer, QueryError
 from bplat.images.fit import field_of_view, to_input
 from bplat.model.pixels import PixelModel
-from bplat.runtime.artifact import read_artifact
+from bplat.runtime.loaded import LoadedModel
 from tests.pictures import CAT
 
 WHOLE = (0, 0, 1, 1)
@@ -21,7 +21,7 @@ def test_the_maps_reproduce_what_eager_pytorch_computed_at_every_position(bundle
         PixelModel(*bundled).logits(PIXELS[None])
     values, outputs = seen["qkv"][0, :, :, 2, 1].reshape(64, -1).numpy(), seen["output"].reshape(64, 2, -1)[:, 1]
 
-    explainer, times_picked = Explainer(read_artifact(file), 1), set()
+    explainer, times_picked = Explainer(LoadedModel(file, device="cpu")), set()
     for token in range(64):
         _, maps = explainer.explain(PIXELS, WHOLE, ((token % 8 + 0.5) / 8, (token // 8 + 0.5) / 8), 2, 1)
         assert maps.token == token
@@ -33,7 +33,7 @@ def test_the_maps_reproduce_what_eager_pytorch_computed_at_every_position(bundle
 
 
 def test_a_position_is_in_fractions_of_the_image_however_it_was_fitted():
-    explainer = Explainer(read_artifact(pretrained.GRAPH), 1)
+    explainer = Explainer(LoadedModel(device="cpu"))
     assert explainer.explain(PIXELS, field_of_view(200, 100, "pad"), (0, 0), None, 0)[1].token == 2 * 8
     with pytest.raises(QueryError, match="crops that position away"):
         explainer.explain(PIXELS, field_of_view(200, 100, "crop"), (0.1, 0.5), None, 0)

@@ -14,11 +14,11 @@ from bplat.export.exporter import to_graph
 from bplat.export.pictures import bundled_crops, flat_images
 from bplat.model.pixels import PixelModel
 from bplat.runtime import kernels
-from bplat.runtime.backend import Demand
+from bplat.runtime.backend import BackendOptions
 from bplat.runtime.classifier import start_up_notes
+from bplat.runtime.onnxruntime.fused import with_fused_kernels
+from bplat.runtime.onnxruntime.packed import packed
 from bplat.runtime.ort_backend import CpuSession, for_cpu, open_session
-from bplat.runtime.ort_fused import with_fused_kernels
-from bplat.runtime.ort_packed import packed
 from tests.models import lively
 from tests.pictures import CAT
 
@@ -64,10 +64,10 @@ def test_the_fused_graph_gives_eager_pytorchs_logits(library, size, arguments, f
     found = operators(with_fused_kernels(artifact.content))
     assert (found.count("Mix"), found.count("Attend")) == (2, 2 * fused_attention)
 
-    logits = CpuSession(artifact, Demand("cpu", 2)).logits(images)
+    logits = CpuSession(artifact, BackendOptions("cpu", 2)).logits(images)
     differences = abs(logits - PixelModel(model, card).logits(images)).max(1)
     assert np.sort(differences)[-2] < 1e-5  # one near-tie may go the other way
-    alone = CpuSession(artifact, Demand("cpu", 1))
+    alone = CpuSession(artifact, BackendOptions("cpu", 1))
     assert np.concatenate([alone.logits(image[None]) for image in images]) == pytest.approx(logits, abs=1e-5)
 
 
@@ -129,7 +129,7 @@ def test_our_int8_product_gives_the_logits_of_onnx_runtimes_own(library, monkeyp
     for ours in (False, True):
         monkeypatch.setattr(kernels, "multiply_bytes_faster", lambda ours=ours: ours)
         assert operators(for_cpu(artifact)[0]).count("Linear") == 10 * ours
-        logits[ours] = CpuSession(artifact, Demand("cpu", 2)).logits(images)
+        logits[ours] = CpuSession(artifact, BackendOptions("cpu", 2)).logits(images)
     assert np.median(abs(logits[True] - logits[False]).max(1)) < 1e-5  # a rare value rounds to the next step
 
 
@@ -175,7 +175,7 @@ def test_a_graph_that_they_do_not_fit_runs_as_it_is(library):
         assert with_fused_kernels(artifact.content) is None
         images = bundled_crops(2, 32)
         (plain,) = open_session(artifact.content, 1).run(None, {"image": images})
-        assert np.array_equal(CpuSession(artifact, Demand("cpu", 1)).logits(images), plain)
+        assert np.array_equal(CpuSession(artifact, BackendOptions("cpu", 1)).logits(images), plain)
 
 
 def test_the_bundled_model_is_fused_and_runs_in_onnx_runtime_by_default(library):

@@ -12,7 +12,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from bplat.runtime.kernels import libraries
+from bplat.runtime.onnxruntime.kernels import libraries
 from bplat.serve.settings import Settings
 from tests.pictures import CAT, ROOT
 from tests.serve.process import serving
@@ -66,7 +66,9 @@ def test_the_cpu_images_steps_build_a_wheel_that_serves_without_the_checkout(tmp
     shutil.rmtree(source)
     installed = {path.name for path in tmp_path.glob("opt/bplat/lib/*/site-packages/*")}
     assert not installed & {"torch", "timm", "model", "serve", "export", "training"}
-    assert len(list(tmp_path.glob("opt/bplat/lib/*/site-packages/bplat/runtime/kernels/*.so"))) >= len(libraries())
+    assert len(list(tmp_path.glob("opt/bplat/lib/*/site-packages/bplat/runtime/onnxruntime/kernels/*.so"))) >= len(
+        libraries()
+    )
 
     env = environment(steps) | {"BPLAT_HOST": "127.0.0.1", "HOME": "/nonexistent"}
     with serving(command=json.loads(steps["ENTRYPOINT"]) + json.loads(steps["CMD"]), env=env) as server:

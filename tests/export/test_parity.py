@@ -14,13 +14,15 @@ from bplat.export.exporter import to_graph
 from bplat.export.parity import gate_for
 from bplat.export.structure import check_structure
 from bplat.runtime.artifact import read_artifact
-from bplat.runtime.backend import Demand
+from bplat.runtime.backend import BackendOptions
 from bplat.runtime.ort_backend import CpuSession
 from tests.models import TINY, lively
 
 
 def check(model, card, artifact, images=16):
-    return gate_for(model, card, "fp32", None, images, 0.5).check(artifact, CpuSession(artifact, Demand("cpu", 1)))
+    return gate_for(model, card, "fp32", None, images, 0.5).check(
+        artifact, CpuSession(artifact, BackendOptions("cpu", 1))
+    )
 
 
 def passes_both_levels(report):

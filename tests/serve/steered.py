@@ -5,21 +5,21 @@ from pathlib import Path
 
 from bplat.cli import main
 from bplat.errors import DeviceFaultError
-from bplat.runtime.pool import Pool
+from bplat.runtime.loaded import LoadedModel
 
-real_logits = Pool.logits
+real_run = LoadedModel.run
 
 
-def logits(self, images, alone):
+def run(self, images, alone=True):
     while Path("hold").exists():
         time.sleep(0.01)
     if Path("fault").exists():
         raise DeviceFaultError("CUDA_ERROR_ILLEGAL_ADDRESS")
     if Path("bug").exists():
         raise ValueError("/a/server/path")
-    return real_logits(self, images, alone)
+    return real_run(self, images, alone)
 
 
 if __name__ == "__main__":
-    Pool.logits = logits
+    LoadedModel.run = run
     main()

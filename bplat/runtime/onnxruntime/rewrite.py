@@ -1,4 +1,4 @@
-"""Changes to a graph in memory, as ONNX Runtime is about to load it."""
+"""Changes to a graph in memory, as ONNX Runtime is about to load it. A node is known by a tensor that it makes."""
 
 from typing import Any
 
@@ -8,16 +8,19 @@ from onnx import helper, numpy_helper
 
 DOMAIN = "bplat"
 Operand = str | NDArray[Any]  # a tensor's name, or a constant
-Node = str | onnx.NodeProto
 
 
 class Rewrite:
     def __init__(self, graph: onnx.GraphProto) -> None:
         self._graph, self._constants = graph, {tensor.name: tensor for tensor in graph.initializer}
-        self.nodes = {node.name: node for node in graph.node}
+        self.makers = {output: node for node in graph.node for output in node.output}
 
-    def constant(self, node: Node, place: int) -> NDArray[Any]:
-        return numpy_helper.to_array(self._constants[self._find(node).input[place]])
+    def source(self, tensor: str, place: int = 0) -> str:
+        """An input of the node that makes `tensor`."""
+        return self.makers[tensor].input[place]
+
+    def constant(self, tensor: str, place: int) -> NDArray[Any]:
+        return numpy_helper.to_array(self._constants[self.source(tensor, place)])
 
     def add(self, name: str, operand: Operand) -> str:
         if isinstance(operand, str):
@@ -25,10 +28,16 @@ class Rewrite:
         self._graph.initializer.append(numpy_helper.from_array(operand, name))
         return name
 
-    def replace(self, node: Node, kind: str, *operands: Operand, domain: str = DOMAIN) -> None:
-        old = self._find(node)
-        inputs = [self.add(f"{old.output[0]}.operand_{place}", operand) for place, operand in enumerate(operands)]
+    def replace(self, tensor: str, kind: str, *operands: Operand, domain: str = DOMAIN) -> None:
+        old = self.makers[tensor]
+        inputs = [self.add(f"{tensor}.operand_{place}", operand) for place, operand in enumerate(operands)]
         old.CopyFrom(helper.make_node(kind, inputs, old.output, old.name, domain=domain))
+
+    def move_output(self, tensor: str, to: str) -> None:
+        """Let the node that makes `to` make `tensor` as well, in place of the node that did."""
+        outputs = self.makers[tensor].output
+        outputs[list(outputs).index(tensor)] = f"{tensor}.replaced"
+        self.makers[to].output.append(tensor)
 
     def drop_unused(self) -> None:
         """ONNX Runtime would run the replaced nodes all the same."""
@@ -42,6 +51,3 @@ class Rewrite:
         for index in reversed(range(len(constants))):
             if constants[index].name not in needed:
                 del constants[index]
-
-    def _find(self, node: Node) -> onnx.NodeProto:
-        return self.nodes[node] if isinstance(node, str) else node

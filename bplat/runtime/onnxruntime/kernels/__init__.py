@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from bplat.card import Card
+from bplat.families import family_of
 
 STEP = 16  # every width must be a multiple of this
 AVX2 = {"avx2", "fma"}
@@ -33,6 +34,7 @@ def multiply_bytes_faster() -> bool:
     return not _flags() & {"avx512bw", "avx_vnni"}
 
 
-def suit(card: Card) -> bool:
+def apply_to(card: Card) -> bool:
     """Whether this is a graph of the kind that they speed up."""
-    return card.architecture.startswith("bplat_") and card.export is not None and card.export.precision != "fp16"
+    static = family_of(card.architecture).graph_writer == "static"
+    return static and card.export is not None and card.export.precision != "fp16"

@@ -34,6 +34,7 @@ typedef struct {
     const float *centroids;  /* [cluster heads, clusters, d] */
     const float *tie_break;  /* [N] */
     const float *bias_table; /* [cluster heads, 2 * grid - 1, 2 * grid - 1] */
+    int64_t *picks;          /* written: [2 (queries, keys), cluster heads, clusters, N / clusters] */
 } Attention;
 
 /* The weights from STEP inputs to STEP outputs: for each vector of eight outputs, four turns of four inputs. */

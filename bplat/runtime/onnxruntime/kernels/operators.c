@@ -1,6 +1,7 @@
 /* The kernels as ONNX Runtime operators. A graph is a user's file, so every shape and index is checked here.
  * Each operator reads its first input as rows, and writes as many. */
 #include <stdatomic.h>
+#include <string.h>
 
 #include "kernels.h"
 #include "onnxruntime.h"
@@ -25,6 +26,7 @@ typedef struct {
     Tensor in[MOST_INPUTS];
     int64_t rows, width, outputs, tasks;
     float *out;
+    int64_t *picks, picks_shape[5];
     atomic_bool out_of_memory;
 } Call;
 
@@ -34,6 +36,7 @@ typedef struct {
     const char *types;    /* a letter for each input: f for float, i for int32 */
     bool (*plan)(Call *); /* whether the inputs fit; may change `outputs` and `tasks` */
     void (*task)(void *call, size_t index);
+    bool gives_picks; /* as a second output */
 } Operator;
 
 static int64_t last_row(const Call *c, size_t task) {
@@ -133,6 +136,8 @@ static bool plan_attend(Call *c) {
     int64_t heads = bias->shape[1] + centroids->shape[0];
     c->tasks = in[0].shape[0] * heads;
     if (!all_within(members, tokens - 1)) return false;
+    int64_t picks_shape[] = {in[0].shape[0], 2, centroids->shape[0], centroids->shape[1], tokens / centroids->shape[1]};
+    memcpy(c->picks_shape, picks_shape, sizeof picks_shape);
     return in[QK].count == 2 * in[0].count && d % STEP == 0 && heads * d == c->width && members->count == tokens &&
            bias->shape[2] == size && bias->shape[3] == (size + STEP - 1) / STEP * STEP &&
            tokens % centroids->shape[1] == 0 && in[TIE_BREAK].count == tokens && is_norm(in + SPHERE, d) &&
@@ -159,6 +164,7 @@ static void run_attend(void *call, size_t task) {
         .centroids = in[CENTROIDS].data,
         .tie_break = in[TIE_BREAK].data,
         .bias_table = in[BIAS_TABLE].data,
+        .picks = c->picks + image * 2 * in[CENTROIDS].shape[0] * in[MEMBERS].count,
     };
     if (!attend(&attention, task % heads, c->out + before)) c->out_of_memory = true;
 }
@@ -196,18 +202,23 @@ static Status compute(void *kernel, void *context) {
     TRY(KernelContext_GetOutput(context, 0, (int64_t[]){call.rows, call.outputs}, 2, &output));
     TRY(GetTensorMutableData(output, &data));
     call.out = data;
+    if (self->gives_picks) {
+        TRY(KernelContext_GetOutput(context, 1, call.picks_shape, 5, &output));
+        TRY(GetTensorMutableData(output, &data));
+        call.picks = data;
+    }
     TRY(KernelContext_ParallelFor(context, self->task, call.tasks, 0, &call));
     return call.out_of_memory ? CreateStatus(ORT_FAIL, "out of memory") : NULL;
 }
 
 static const char *name(const CustomOp *op) { return ((const Operator *)op)->name; }
 static const char *provider(const CustomOp *op) { return "CPUExecutionProvider"; }
-static size_t inputs(const CustomOp *op) { return __builtin_strlen(((const Operator *)op)->types); }
+static size_t inputs(const CustomOp *op) { return strlen(((const Operator *)op)->types); }
 static int input_type(const CustomOp *op, size_t i) {
     return ((const Operator *)op)->types[i] == 'i' ? ONNX_INT32 : ONNX_FLOAT;
 }
-static size_t outputs(const CustomOp *op) { return 1; }
-static int output_type(const CustomOp *op, size_t i) { return ONNX_FLOAT; }
+static size_t outputs(const CustomOp *op) { return 1 + ((const Operator *)op)->gives_picks; }
+static int output_type(const CustomOp *op, size_t i) { return i ? ONNX_INT64 : ONNX_FLOAT; }
 static int no(const CustomOp *op, size_t i) { return 0; }
 static Status create(const CustomOp *op, Api given, const void *info, void **kernel) {
     return *kernel = (void *)op, NULL;
@@ -225,7 +236,7 @@ static const Operator OPERATORS[] = {
     {SHARED, "Norm", "ffff", plan_norm, run_norm},
     {SHARED, "Linear", "ffffiii", plan_linear, run_linear},
     {SHARED, "Mix", "ff", plan_mix, run_mix},
-    {SHARED, "Attend", "fffifffffff", plan_attend, run_attend},
+    {SHARED, "Attend", "fffifffffff", plan_attend, run_attend, true},
 };
 
 __attribute__((visibility("default"))) Status RegisterCustomOps(void *options, const ApiBase *base) {

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bplat.errors import DeviceFaultError, UnavailableError
+from bplat.errors import DeviceFaultError, OutOfMemoryError, UnavailableError
 
 
 def _driver() -> Any:
@@ -73,6 +73,8 @@ class Device:
 
     def _call(self, function: str, *arguments: Any) -> Any:
         status, *results = getattr(self._api, function)(*arguments)
+        if status == self._api.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise OutOfMemoryError("the GPU is out of memory: lower --max-batch, or free some (see nvidia-smi)")
         if int(status):
             raise DeviceFaultError(f"{function} failed with {status.name}")
         return results[0] if results else None

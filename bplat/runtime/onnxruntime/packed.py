@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bplat.runtime.kernels import STEP
+from bplat.runtime.onnxruntime.kernels import STEP
 
 # A 16-bit lane adds eight products with activations in [-128, 127]. Its weights' magnitudes may sum to this.
 MOST_WEIGHT = 255

@@ -132,6 +132,9 @@ static bool attend_clusters(const Attention *a, Head *h, int64_t head) {
             }
             top_k(ranks, tokens, h->size, picks + side * tokens + cluster * h->size);
         }
+        int64_t cluster_heads = a->v.width / d - a->window_heads;
+        int64_t *given = a->picks + (side * cluster_heads + head) * tokens;
+        for (int64_t i = 0; i < tokens; i++) given[i] = picks[side * tokens + i];
     }
 
     /* A token's result is the mean over the clusters that picked it as a query. */

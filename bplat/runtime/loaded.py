@@ -1,0 +1,152 @@
+"""The one owner of a model that is ready to answer. Every command, the service and `Classifier` open theirs here."""
+
+import timeit
+from collections.abc import Callable
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from threading import Lock
+from typing import Self
+
+import numpy as np
+
+from bplat import pretrained
+from bplat.errors import BplatError
+from bplat.familiarity import Detector
+from bplat.families import family_of
+from bplat.machine import parse_device, release_freed_memory, usable_cores
+from bplat.progress import note
+from bplat.runtime.artifact import Artifact, read_artifact
+from bplat.runtime.backend import Backend, BackendOptions, Logits, Outputs, Pixels
+from bplat.runtime.choice import choose_backend, open_checked
+from bplat.runtime.onnxruntime import kernels
+from bplat.runtime.routing import Routing, open_routing
+
+ALL_CORES_FROM = 0.02  # seconds per image on one core; below it, waking other cores costs more than they save
+NO_KERNELS = "running without the faster CPU kernels: they need x86-64 Linux, AVX2, and gcc when installing"
+INT8_ON_A_GPU = "int8 is for CPUs and fp16 for GPUs, where int8's attention runs in fp32: export with --precision fp16"
+
+
+class LoadedModel:
+    """A checkpoint, an ONNX file or an engine in a backend that has passed the card's self-test.
+
+    With `concurrent`, it prepares for `concurrency` batches at once. On a CPU that is one batch on each core, which
+    gives the most throughput, while a large model still uses every core for a batch that runs alone.
+    """
+
+    def __init__(
+        self,
+        source: str | PathLike[str] | Artifact | None = None,
+        *,
+        backend: str = "auto",
+        device: str = "auto",
+        threads: int | None = None,
+        precision: str = "auto",
+        max_batch: int = 32,
+        concurrent: bool = False,
+    ) -> None:
+        if max_batch < 1 or (threads is not None and threads < 1):
+            raise BplatError("threads and max_batch must be at least 1")
+        if precision not in ("auto", "fp32", "fp16"):
+            raise BplatError(f"unknown precision {precision!r}: use auto, fp32 or fp16")
+        artifact = _read(source, backend)
+        self.card = card = artifact.card
+        if card.export and precision not in ("auto", card.export.precision):
+            raise BplatError(f"this graph is {card.export.precision}: export it with --precision {precision}")
+        self.artifact_id = artifact.id
+        self.has_clusters = artifact.kind != "engine" and family_of(card.architecture).has_clusters(card.arguments)
+        self.has_embeddings = card.export is None or card.export.embedding is not None
+        self._detector = Detector(card.familiarity) if card.familiarity and self.has_embeddings else None
+
+        self.notes: list[str] = []  # what a user should be told at start-up
+        self._threads = threads or usable_cores()
+        options = BackendOptions(parse_device(device), self._threads, max_batch, precision=precision)
+        alone = shared = choose_backend(artifact, backend, options, self.notes)
+        self.backend, self.device, self.precision = alone.name, alone.device, alone.precision
+        self.concurrency = 1
+        if concurrent and self.device == "cpu" and self.backend != "torch" and self._threads > 1:
+            self.concurrency = self._threads
+            one_core = replace(options, device="cpu", threads=1, callers=self._threads)
+            shared = open_checked(artifact, self.backend, one_core, [])
+            if self._seconds_per_image(shared) < ALL_CORES_FROM:
+                alone = shared
+        # With a batch thread on every core, decoding in them loses nothing. A GPU's one thread must not wait for it.
+        self.decodes_in_batch_threads = self.device == "cpu" and self.concurrency == self._threads
+        self.notes += self._description(bundled=source is None)
+
+        self._backends: dict[bool, Backend] = {True: alone, False: shared}  # by whether the batch runs alone
+        self._artifact = artifact if self.has_clusters else None  # kept only to read the clusters from
+        self._read_routing: Callable[[Pixels], Routing] | None = None
+        self._routing_lock = Lock()
+        release_freed_memory()
+
+    def run(self, images: Pixels, alone: bool = True) -> Outputs:
+        """uint8 [batch, size, size, 3]. `alone` says that no other batch is running or waiting."""
+        self._require_open()
+        return self._backends[alone].run(images)
+
+    def logits(self, images: Pixels) -> Logits:
+        return self.run(images).logits
+
+    def unfamiliar(self, outputs: Outputs) -> list[bool] | None:
+        """For each image, whether it is unlike the training images. None if the card cannot tell."""
+        if self._detector is None or outputs.embeddings is None:
+            return None
+        return self._detector.unfamiliar(outputs.embeddings)
+
+    def routing(self, images: Pixels) -> Routing:
+        """The clusters and attention, from a second session on the CPU that is opened at the first use."""
+        self._require_open()
+        with self._routing_lock:
+            if self._read_routing is None:
+                self._read_routing = open_routing(self.card, self._artifact, self._threads)
+            return self._read_routing(images)
+
+    def close(self) -> None:
+        """Give back the model's memory, on the GPU too. A batch that has begun still finishes."""
+        self._backends, self._artifact, self._read_routing = {}, None, None
+        release_freed_memory()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _require_open(self) -> None:
+        if not self._backends:
+            raise BplatError(f"{self.card.name} has been closed")
+
+    def _seconds_per_image(self, backend: Backend) -> float:
+        blank = np.zeros((1, self.card.size, self.card.size, 3), np.uint8)
+        return min(timeit.repeat(lambda: backend.run(blank), number=1, repeat=3))
+
+    def _description(self, bundled: bool) -> list[str]:
+        card, lines = self.card, []
+        if self.device == "cpu" and kernels.apply_to(card) and not kernels.library():
+            lines.append(NO_KERNELS)
+        if self.device != "cpu" and self.precision == "int8":
+            lines.append(f"WARNING: {INT8_ON_A_GPU}")
+        if bundled:
+            lines.append(f"no --model given: using the bundled {card.name}, which knows only {', '.join(card.classes)}")
+        if not card.trained:
+            lines.append(f"WARNING: {card.name} is untrained, so its answers mean nothing")
+        running = f"{self.backend} on {self.device}, {self.precision}"
+        return [*lines, f"{card.name} {card.version} (artifact {self.artifact_id}): {running}"]
+
+
+def load_model(
+    path: str | PathLike[str] | None, backend: str = "auto", device: str = "auto", threads: int | None = None
+) -> LoadedModel:
+    """For a command: it prints the notes, and runs a checkpoint eagerly, since compiling would take longer."""
+    eager = backend == "torch" or (path is not None and Path(path).suffix == ".safetensors")
+    model = LoadedModel(path, backend=backend, device=device, threads=threads, precision="fp32" if eager else "auto")
+    for line in model.notes:
+        note(line)
+    return model
+
+
+def _read(source: str | PathLike[str] | Artifact | None, backend: str) -> Artifact:
+    if source is None:
+        source = pretrained.CHECKPOINT if backend == "torch" else pretrained.GRAPH
+    return source if isinstance(source, Artifact) else read_artifact(Path(source))

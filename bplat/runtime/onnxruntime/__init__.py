@@ -1,0 +1,1 @@
+"""ONNX Runtime, on a CPU with our kernels or on CUDA."""

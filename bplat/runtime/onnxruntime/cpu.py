@@ -1,0 +1,76 @@
+"""ONNX Runtime on a CPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bplat.errors import BplatError, first_line
+from bplat.families import family_of
+from bplat.runtime.artifact import Artifact
+from bplat.runtime.backend import BackendOptions, OptimisationError, Outputs, Pixels, in_buckets
+from bplat.runtime.graph_outputs import add_outputs, output_widths, served_graph
+from bplat.runtime.onnxruntime import kernels
+from bplat.runtime.onnxruntime.fused import fuse_kernels
+from bplat.runtime.onnxruntime.int8 import fuse_integer_products
+from bplat.runtime.onnxruntime.session import open_session
+
+KERNELS = "the faster CPU kernels"
+
+
+def for_cpu(artifact: Artifact, use_kernels: bool = True, tensors: Sequence[str] = ()) -> tuple[bytes, str | None]:
+    """The graph as the CPU provider runs it fastest, and the library of operators that it then needs.
+
+    `tensors` are made outputs too.
+    """
+    export = artifact.card.export
+    assert export
+    model = served_graph(artifact)
+    add_outputs(model, tensors)
+    library = kernels.library() if use_kernels and kernels.apply_to(artifact.card) else None
+    if library:
+        try:
+            library = library if fuse_kernels(model, export.blocks) else None
+        except (KeyError, IndexError, ValueError) as error:
+            raise OptimisationError(KERNELS, "the graph has been rewritten since it was exported") from error
+    if export.precision == "int8" and family_of(artifact.card.architecture).graph_writer == "static":
+        fuse_integer_products(model, use_kernels=bool(library) and kernels.multiply_bytes_faster())
+    return model.SerializeToString(), library
+
+
+class CpuSession:
+    name, device = "onnxruntime", "cpu"
+
+    def __init__(self, artifact: Artifact, options: BackendOptions) -> None:
+        card, export = artifact.card, artifact.card.export
+        assert export
+        self.precision, self._fixed_batch = export.precision, export.batch_size
+        self._outputs = list(output_widths(card))
+        self._picks = [probe.picks for probe in export.probes] if export.precision == "fp32" else []
+        graph, library = for_cpu(artifact, options.optimise, self._picks)
+        self.optimisation = KERNELS if library else None
+        try:
+            self._session = open_session(graph, options.threads, operators=library)
+        except BplatError as error:
+            if library:
+                raise OptimisationError(KERNELS, str(error)) from error
+            raise
+        largest = min(options.max_batch, options.threads * family_of(card.architecture).images_per_thread(card.size))
+        self._buckets = [export.batch_size] if export.batch_size else range(1, largest + 1)
+        self.batch_sizes: Sequence[int] = sorted({self._buckets[0], self._buckets[-1]})
+
+    def run(self, images: Pixels) -> Outputs:
+        return in_buckets(lambda batch: Outputs(*self._fetch(self._outputs, batch)), images, self._buckets)
+
+    def run_with_picks(self, images: Pixels) -> tuple[Outputs, list[NDArray[np.int64]]]:
+        """For the parity gate: one fp32 batch, uncut, with each layer's picks [batch, 2 (queries, keys), H, K, w]."""
+        padded = np.resize(images, (self._fixed_batch or len(images), *images.shape[1:]))
+        tensors = [tensor[: len(images)] for tensor in self._fetch(self._outputs + self._picks, padded)]
+        return Outputs(*tensors[: len(self._outputs)]), tensors[len(self._outputs) :]
+
+    def _fetch(self, names: list[str], images: Pixels) -> list[Any]:
+        try:
+            return self._session.run(names, {"image": images})
+        except Exception as error:  # ONNX Runtime's exceptions share no base class
+            raise RuntimeError(f"ONNX Runtime cannot run the graph: {first_line(error)}") from error

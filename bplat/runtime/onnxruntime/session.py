@@ -1,0 +1,29 @@
+"""An ONNX Runtime session that prints nothing and fails in one line."""
+
+from typing import Any
+
+import onnxruntime as ort
+
+from bplat.errors import BplatError, first_line
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+FATAL = 4  # a log level: lesser errors reach us as exceptions
+
+ort.set_default_logger_severity(FATAL)
+
+
+def open_session(
+    graph: bytes, threads: int, providers: list[Any] | None = None, operators: str | None = None
+) -> ort.InferenceSession:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = FATAL
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs the cores are for decoding
+    try:
+        if operators:
+            options.register_custom_ops_library(operators)
+        session = ort.InferenceSession(graph, options, providers or [CPU], enable_fallback=False)
+    except Exception as error:  # ONNX Runtime's exceptions share no base class
+        raise BplatError(f"ONNX Runtime cannot load the graph: {first_line(error)}") from error
+    session._model_bytes = None  # a copy of every weight, kept only to change providers
+    return session

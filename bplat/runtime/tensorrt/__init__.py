@@ -1,0 +1,1 @@
+"""TensorRT, through its own Python API. Nothing here imports torch."""
