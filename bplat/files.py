@@ -8,6 +8,8 @@ from pathlib import Path
 
 from bplat.errors import BplatError
 
+PARTIAL = ".partial-"
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -15,12 +17,18 @@ def replacing(path: Path) -> Iterator[Path]:
     if path.is_dir():
         raise BplatError(f"cannot write {path}: it is a folder")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
-        scratch = Path(folder, path.name)
-        yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
+    try:
+        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=path.parent) as folder:
+            scratch = Path(folder, path.name)
+            yield scratch
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+            scratch.replace(path)
+    except OSError as error:
+        # A full disk names no file, and the scratch path would mean nothing to the reader.
+        if error.strerror and (error.filename is None or PARTIAL in str(error.filename)):
+            raise BplatError(f"cannot write {path}: {error.strerror}") from error
+        raise
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:

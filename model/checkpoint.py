@@ -9,6 +9,7 @@ import timm
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
+from timm.models import PretrainedCfg
 from torch import Tensor, nn
 
 from bplat.card import CARD_KEY, Card, SelfTest, safetensors_metadata
@@ -22,7 +23,8 @@ SELF_TEST_IMAGES = 12
 ROUNDING_SHARE = 0.05  # of the logits' range: how far casting the weights to 16 bits may move them
 
 
-def build_model(card: Card, *, pretrained: bool = False, **overrides: object) -> nn.Module:
+def build_model(card: Card, *, pretrained: PretrainedCfg | None = None, **overrides: object) -> nn.Module:
+    """`pretrained` says where weights are to be found. See `bplat.model.hub`."""
     # is_model also keeps out timm's "hf-hub:" names, with which a card could start a download.
     if not timm.is_model(card.architecture) or ":" in card.architecture:
         raise BplatError(f"timm knows no architecture called {card.architecture!r}")
@@ -30,8 +32,10 @@ def build_model(card: Card, *, pretrained: bool = False, **overrides: object) ->
     if unsafe := {"checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay", "cache_dir"} & set(arguments):
         raise BplatError(f"a model's arguments may not name files to load: {', '.join(sorted(unsafe))}")
     try:
-        return timm.create_model(card.architecture, pretrained=pretrained, num_classes=len(card.classes), **arguments)
-    except (TypeError, ValueError, AssertionError, RuntimeError, OSError) as error:
+        return timm.create_model(
+            card.architecture, pretrained is not None, pretrained, num_classes=len(card.classes), **arguments
+        )
+    except (TypeError, ValueError, AssertionError, RuntimeError) as error:
         raise BplatError(f"cannot build {card.architecture} with {card.arguments}: {first_line(error)}") from error
 
 

@@ -15,6 +15,7 @@ from bplat.evaluation import Scores
 from bplat.files import write_atomically
 from bplat.model import BPLAT
 from bplat.model.checkpoint import build_model, load_checkpoint, save_checkpoint
+from bplat.model.hub import find_source, load_pretrained
 from bplat.progress import console, note
 from bplat.training.batches import Batches, reseed
 from bplat.training.finetune import carry_over
@@ -170,7 +171,7 @@ def _build(card: Card, recipe: Recipe, pretrained: bool) -> nn.Module:
     extra: dict[str, object] = {"drop_path_rate": recipe.drop_path} if recipe.drop_path else {}
     if card.architecture.startswith("bplat_"):
         extra |= {"centroid_decay": recipe.centroid_decay, "centroid_warmup": recipe.centroid_warmup}
-    return build_model(card, pretrained=pretrained, **extra)
+    return load_pretrained(find_source(card.architecture), card, **extra) if pretrained else build_model(card, **extra)
 
 
 def _training(data: str, recipe: Recipe, splits: Splits) -> Training:
