@@ -1,15 +1,16 @@
 """Gathers waiting work into batches. It never waits for one to fill, and knows nothing of tensors."""
 
 import asyncio
+import math
 import time
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
 
-from bplat.serve.metrics import Metrics
+from bplat.serve.metrics import ModelMetrics
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -17,7 +18,7 @@ R = TypeVar("R")
 BATCH_SECONDS = 0.1  # a batch that takes longer than this gains no throughput, and delays all its members
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Job(Generic[T, R]):
     item: T
     answer: asyncio.Future[R]
@@ -26,56 +27,76 @@ class _Job(Generic[T, R]):
 
 
 class Batcher(Generic[T, R]):
-    """Runs up to `lanes` batches at once, each in a thread. Used only from the event loop.
+    """Runs up to `threads` batches at once. Used only from the event loop.
 
-    An exception among `run`'s results fails that item alone.
+    An exception among `run_batch`'s results fails that item alone.
     """
 
     def __init__(
-        self, run: Callable[[list[T]], Sequence[R | Exception]], lanes: int, max_batch: int, metrics: Metrics
+        self,
+        run_batch: Callable[[list[T]], Sequence[R | Exception]],
+        threads: int,
+        max_batch: int,
+        metrics: ModelMetrics,
     ) -> None:
-        self._run, self._lanes, self._max_batch, self._metrics = run, lanes, max_batch, metrics
-        self._pool = ThreadPoolExecutor(lanes, "infer")
-        self._queue: deque[_Job[T, R]] = deque()
+        self._run_batch, self._threads, self._max_batch, self._metrics = run_batch, threads, max_batch, metrics
+        self._pool = ThreadPoolExecutor(threads, "infer")
+        self._queue: OrderedDict[_Job[T, R], None] = OrderedDict()  # a queue that can be left at any place
         self._running = 0
         self._seconds_each = BATCH_SECONDS  # a moving average over items
 
-    def submit(self, items: Sequence[T], deadline: float) -> list[asyncio.Future[R]]:
-        """`deadline` is on time.monotonic's clock. An item whose future is cancelled in time is not computed."""
+    async def run(self, items: Sequence[T], deadline: float) -> list[R]:
+        """`deadline` is on time.monotonic's clock. If the caller is cancelled, its items leave the queue at once."""
         loop, now = asyncio.get_running_loop(), time.monotonic()
         jobs = [_Job[T, R](item, loop.create_future(), deadline, now) for item in items]
-        self._queue.extend(jobs)
+        self._queue.update(dict.fromkeys(jobs))
         self._metrics.queue_depth.inc(len(jobs))
         self._dispatch()
-        return [job.answer for job in jobs]
+        try:
+            return [await job.answer for job in jobs]
+        except BaseException:
+            while jobs:  # emptied, since the exception's traceback keeps this list
+                self._withdraw(jobs.pop())
+            raise
+
+    def close(self) -> None:
+        """Blocks until the running batches end."""
+        self._pool.shutdown()
+
+    def _withdraw(self, job: _Job[T, R]) -> None:
+        if job in self._queue:
+            del self._queue[job]
+            self._metrics.queue_depth.dec()
+        if not job.answer.cancel() and not job.answer.cancelled():
+            job.answer.exception()  # one failure is reported for the request; asyncio would log the others
 
     def _dispatch(self) -> None:
-        while self._queue and self._running < self._lanes:
+        while self._queue and self._running < self._threads:
             if jobs := self._take():
                 self._running += 1
                 call = asyncio.get_running_loop().run_in_executor(self._pool, self._timed, [job.item for job in jobs])
                 call.add_done_callback(partial(self._finish, jobs))
 
     def _take(self) -> list[_Job[T, R]]:
-        share = -(-len(self._queue) // (self._lanes - self._running))
+        share = math.ceil(len(self._queue) / (self._threads - self._running))
         size = min(share, self._max_batch, max(1, int(BATCH_SECONDS / self._seconds_each)))
         now, waiting, jobs = time.monotonic(), len(self._queue), list[_Job[T, R]]()
         while self._queue and len(jobs) < size:
-            job = self._queue.popleft()
+            job, _ = self._queue.popitem(last=False)
             if job.answer.done():
                 continue
-            # Under overload the oldest job is always about to expire: starting it would waste the whole lane.
+            # Under overload the oldest job is always about to expire: starting it would waste the thread's whole turn.
             if job.deadline <= now + (1.5 * size * self._seconds_each if self._queue else 0):
                 job.answer.set_exception(TimeoutError())
             else:
-                self._metrics.stage("queue", now - job.since)
+                self._metrics.queue.observe(now - job.since)
                 jobs.append(job)
         self._metrics.queue_depth.dec(waiting - len(self._queue))
         return jobs
 
     def _timed(self, items: list[T]) -> tuple[Sequence[R | Exception], float]:
         start = time.perf_counter()
-        return self._run(items), time.perf_counter() - start
+        return self._run_batch(items), time.perf_counter() - start
 
     def _finish(self, jobs: list[_Job[T, R]], call: asyncio.Future[tuple[Sequence[R | Exception], float]]) -> None:
         self._running -= 1

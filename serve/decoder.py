@@ -1,43 +1,37 @@
-"""Decoding off the event loop, within one memory budget."""
+"""Decoding and parsing off the event loop, within one memory budget."""
 
-import asyncio
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
-from bplat.card import Card
+from PIL import Image
+
 from bplat.errors import ImageTooLargeError
 from bplat.images.decode import as_seen, memory_needed, open_image
 from bplat.images.fit import Box, field_of_view, fit
 from bplat.runtime.backend import Pixels
-from bplat.serve.metrics import Metrics
-from bplat.serve.settings import MIB, Settings
+from bplat.serve.budget import Budget
+from bplat.serve.served_model import ServedModel
+from bplat.serve.settings import MIB
+from bplat.serve.threads import run_in
 
 T = TypeVar("T")
 
+# A decode is quick if it is small in all three ways. A file's size alone says nothing of its cost.
+QUICK_FILE_BYTES = 2**18
+QUICK_PIXELS = 2_500_000
+QUICK_MEMORY = 4 * MIB
 
-class Budget:
-    """Bytes shared between threads. Takers wait their turn, so small ones cannot starve a large one."""
+SMALL_BODY = 2**16  # parsing this much takes less time than handing it to a thread
+PARSING_MEMORY = 8  # times the body's size, at most: as text, a byte can become four
 
-    def __init__(self, total: int) -> None:
-        self._free = total
-        self._turn, self._released = threading.Lock(), threading.Condition()
 
-    @contextmanager
-    def holding(self, amount: int) -> Iterator[None]:
-        with self._turn, self._released:
-            self._released.wait_for(lambda: self._free >= amount)
-            self._free -= amount
-        try:
-            yield
-        finally:
-            with self._released:
-                self._free += amount
-                self._released.notify()
+class SlowDecodeError(Exception):
+    """The image's header shows a cost, or the budget a wait, that would delay other requests."""
 
 
 @dataclass(frozen=True)
@@ -47,38 +41,82 @@ class Decoded:
 
 
 class Decoder:
-    def __init__(self, settings: Settings, threads: int, metrics: Metrics) -> None:
-        self._settings, self._metrics = settings, metrics
-        self._budget = Budget(settings.decode_mib * MIB)
+    def __init__(self, budget: Budget, max_pixels: int, threads: int) -> None:
+        self._budget, self._max_pixels = budget, max_pixels
         self._pool = ThreadPoolExecutor(threads, "decode")
-        # Work waits here and not in the pool's queue, which would keep the bytes of callers who have gone.
-        self._slots = asyncio.Semaphore(4 * threads)
 
     async def off_loop(self, work: Callable[[], T]) -> T:
-        async with self._slots:
-            return await asyncio.get_running_loop().run_in_executor(self._pool, work)
+        return await run_in(self._pool, work)
 
-    async def decode(self, data: bytes, card: Card) -> Decoded:
+    async def parse(self, parser: Callable[[bytes], T], body: bytes) -> T:
+        if len(body) <= SMALL_BODY:
+            return parser(body)
+
+        def within_budget() -> T:
+            needed = min(PARSING_MEMORY * len(body), self._budget.limit)
+            self._budget.take(needed)
+            try:
+                return parser(body)
+            finally:
+                self._budget.give_back(needed)
+
+        return await self.off_loop(within_budget)
+
+    async def decode(self, data: bytes, model: ServedModel) -> Decoded:
+        return await self.render(data, model.card.size, partial(_to_input, model), model)
+
+    async def render(self, data: bytes, size: int, finish: Callable[[Image.Image], T], model: ServedModel) -> T:
+        """`finish` gets the upright RGB image, reduced as far as leaves the shorter side at least twice `size`."""
         abandoned = threading.Event()
+
+        def work() -> T:
+            start = time.perf_counter()
+            image, needed = self._open(data, size)
+            self._budget.take(needed)
+            try:
+                if abandoned.is_set():
+                    raise CancelledError
+                result = finish(as_seen(image, size))
+            finally:
+                self._close(image, needed)
+            model.metrics.decode.observe(time.perf_counter() - start)
+            return result
+
         try:
-            return await self.off_loop(lambda: self.decode_here(data, card, abandoned))
+            return await self.off_loop(work)
         finally:
             abandoned.set()
 
-    def decode_here(self, data: bytes, card: Card, abandoned: threading.Event | None = None) -> Decoded:
-        """Blocks, so it is for a worker thread."""
-        start, limit = time.perf_counter(), self._settings.decode_mib
-        image = open_image(data, card.size, round(self._settings.max_megapixels * 1e6))
-        needed = memory_needed(image)
-        if needed > limit * MIB:
-            raise ImageTooLargeError(f"decoding the image takes {needed // MIB} MiB, past the budget of {limit} MiB")
-        with self._budget.holding(needed):
-            if abandoned and abandoned.is_set():
-                raise CancelledError
-            try:
-                seen = as_seen(image, card.size)
-                decoded = Decoded(fit(seen, card.size, card.resize), field_of_view(*seen.size, card.resize))
-            finally:
-                image.close()  # its memory must go before its share of the budget does
-        self._metrics.stage("decode", time.perf_counter() - start)
-        return decoded
+    def decode_quickly(self, data: bytes, model: ServedModel) -> Pixels:
+        """Decode in the calling thread, which others are waiting for, or raise SlowDecodeError."""
+        start, card = time.perf_counter(), model.card
+        image, needed = self._open(data, card.size)
+        if needed > QUICK_MEMORY or image.info["stored_pixels"] > QUICK_PIXELS or not self._budget.try_take(needed):
+            image.close()
+            raise SlowDecodeError
+        try:
+            pixels = fit(as_seen(image, card.size), card.size, card.resize)
+        finally:
+            self._close(image, needed)
+        model.metrics.decode.observe(time.perf_counter() - start)
+        return pixels
+
+    def _open(self, data: bytes, size: int) -> tuple[Image.Image, int]:
+        """The image with only its header read, and the memory that decoding it takes."""
+        image = open_image(data, size, self._max_pixels)
+        needed, limit = memory_needed(image), self._budget.limit
+        if needed > limit:
+            image.close()
+            raise ImageTooLargeError(
+                f"decoding the image takes {needed // MIB} MiB, past the budget of {limit // MIB} MiB"
+            )
+        return image, needed
+
+    def _close(self, image: Image.Image, needed: int) -> None:
+        image.close()  # its memory must go before its share of the budget does
+        self._budget.give_back(needed)
+
+
+def _to_input(model: ServedModel, seen: Image.Image) -> Decoded:
+    card = model.card
+    return Decoded(fit(seen, card.size, card.resize), field_of_view(*seen.size, card.resize))

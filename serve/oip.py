@@ -1,21 +1,25 @@
-"""The Open Inference Protocol's routes, which Triton's and KServe's clients speak."""
+"""Health, the models' metadata, and the Open Inference Protocol, which Triton's and KServe's clients speak."""
 
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
 from bplat import __version__
+from bplat.errors import ImageError
 from bplat.serve import oip_codec as codec
 from bplat.serve import schemas
-from bplat.serve.decoder import Decoded
+from bplat.serve.context import context_of
 from bplat.serve.errors import Refusal, error_reply
-from bplat.serve.model import Model
-from bplat.serve.routes import decode_each, parts
+from bplat.serve.inference import decode_each
+from bplat.serve.metadata import metadata, triton_config
+from bplat.serve.served_model import ServedModel
+from bplat.serve.service import Service
 
 router = APIRouter(tags=["Open Inference Protocol"], responses={"default": {"model": schemas.Error}})
 
-PLATFORMS = {"tensorrt": "tensorrt_plan", "torch": "pytorch", "onnxruntime": "onnx_onnxv1", "openvino": "onnx_onnxv1"}
+EXTENSIONS = ["binary_tensor_data", "classification", "model_configuration"]
 EXAMPLE = {"inputs": [{"name": "image", "datatype": "BYTES", "shape": [1], "data": ["<base64>"]}]}
 INFER_BODY = schemas.request_body({"application/json": {"type": "object", "examples": [EXAMPLE]}})
 
@@ -27,85 +31,84 @@ async def live() -> dict[str, bool]:
 
 @router.get("/v2/health/ready")
 async def ready(request: Request) -> Response:
-    return JSONResponse({"ready": True}) if request.app.state.service.ready else error_reply(503, "shutting down")
+    return JSONResponse({"ready": True}) if _service(request).ready else error_reply(503, "shutting down")
 
 
 @router.get("/v2")
 async def server_metadata() -> dict[str, Any]:
-    return {"name": "bplat", "version": __version__, "extensions": ["binary_tensor_data", "classification"]}
+    return {"name": "bplat", "version": __version__, "extensions": EXTENSIONS}
 
 
 @router.get("/model", tags=["default"])
-async def served_model(request: Request) -> dict[str, Any]:
-    """The metadata of the model in use, for a caller who does not know its name."""
-    return _metadata(request.app.state.service.model)
+async def one_model(request: Request, model: str | None = None) -> dict[str, Any]:
+    """The metadata of the named model, or of the default one."""
+    return metadata(_service(request).model(model or None))
+
+
+@router.get("/models", tags=["default"])
+async def all_models(request: Request) -> list[dict[str, Any]]:
+    """What /model gives, for each model. The first is the default."""
+    return [metadata(model) for model in _service(request).models.values()]
 
 
 @router.get("/v2/models/{name}")
 @router.get("/v2/models/{name}/versions/{version}", include_in_schema=False)
 async def model_metadata(request: Request, name: str) -> dict[str, Any]:
-    return _metadata(_addressed(request))
+    return metadata(_addressed(request, name))
+
+
+@router.get("/v2/models/{name}/config")
+@router.get("/v2/models/{name}/versions/{version}/config", include_in_schema=False)
+async def model_config(request: Request, name: str) -> dict[str, Any]:
+    return triton_config(_addressed(request, name), _service(request).settings.files_per_request)
 
 
 @router.get("/v2/models/{name}/ready")
 @router.get("/v2/models/{name}/versions/{version}/ready", include_in_schema=False)
 async def model_ready(request: Request, name: str) -> Response:
-    _addressed(request)
-    return JSONResponse({"name": name, "ready": True}) if request.app.state.service.ready else await ready(request)
+    _addressed(request, name)
+    return JSONResponse({"name": name, "ready": True}) if _service(request).ready else await ready(request)
 
 
 @router.post("/v2/models/{name}/infer", openapi_extra=INFER_BODY)
 @router.post("/v2/models/{name}/versions/{version}/infer", include_in_schema=False)
 async def infer(request: Request, name: str) -> Response:
     """`image` is UINT8 pixels or BYTES of encoded files. The outputs are `logits` (the default), `label`, `score`."""
-    (service, model, work), length = parts(request), request.headers.get(codec.HEADER_LENGTH)
-    _addressed(request)
-    most = service.settings.files_per_request
-    asked = await service.decoder.off_loop(lambda: codec.read_request(work.body, length, model.card.size, most))
-    work.ticket.take(images=len(asked.images) - 1)
+    context, service = context_of(request.scope), _service(request)
+    model = context.use_model(_addressed(request, name).name)
+    parser = partial(
+        codec.read_request,
+        header_length=request.headers.get(codec.HEADER_LENGTH),
+        size=model.card.size,
+        max_images=service.settings.files_per_request,
+    )
+    asked = await service.decoder.parse(parser, await request.body())
+    context.admit(len(asked.images))
 
     if isinstance(asked.images, list):
         images = []
-        for index, image in enumerate(await decode_each(service, model, asked.images)):
-            if not isinstance(image, Decoded):
-                raise Refusal(400, f"image {index}: {image}")
-            images.append(image.pixels)
+        for index, image in enumerate(await decode_each(service.decoder, model, asked.images)):
+            if isinstance(image, ImageError):
+                raise type(image)(f"image {index}: {image}")  # the type decides the status
+            images.append(image)
     else:
         images = list(asked.images)
-    rows = await model.logits(images, work.deadline)
+    rows = [answer.logits for answer in await model.infer(images, context.deadline)]
 
-    head: dict[str, Any] = {"model_name": model.name, "model_version": model.card.version}
-    head |= {} if model.card.trained else {"parameters": {"trained": False}}
+    parameters = {key: value for key, value in model.identity.items() if key in ("artifact", "trained")}
+    head = {"model_name": model.name, "model_version": model.card.version, "parameters": parameters}
     text, binary = await service.decoder.off_loop(lambda: codec.write_reply(head, asked, rows, model.card))
     if not binary:
         return Response(text, media_type="application/json")
     return Response(text + binary, headers={codec.HEADER_LENGTH: str(len(text))}, media_type="application/octet-stream")
 
 
-def _addressed(request: Request) -> Model:
-    model: Model = request.app.state.service.model
-    name, version = request.path_params["name"], request.path_params.get("version", "1")
-    if name != model.name or version not in ("1", model.card.version):  # Triton's clients often ask for version 1
-        raise Refusal(404, f"no such model: this service has {model.name}, version {model.card.version}")
+def _service(request: Request) -> Service:
+    return context_of(request.scope).service
+
+
+def _addressed(request: Request, name: str) -> ServedModel:
+    model, version = _service(request).model(name), request.path_params.get("version", "1")
+    if version not in ("1", model.card.version):  # Triton's clients often ask for version 1
+        raise Refusal(404, f"no such model version: this service has {name}, version {model.card.version}")
     return model
-
-
-def _metadata(model: Model) -> dict[str, Any]:
-    card, classifier = model.card, model.classifier
-    shapes = {"logits": [-1, len(card.classes)], "label": [-1], "score": [-1]}
-    return {
-        "name": model.name,
-        "versions": [card.version],
-        "platform": PLATFORMS[classifier.backend],
-        "inputs": [{"name": "image", "datatype": "UINT8", "shape": [-1, card.size, card.size, 3]}],
-        "outputs": [{"name": name, "datatype": kind, "shape": shapes[name]} for name, kind in codec.OUTPUTS.items()],
-        "parameters": {
-            "backend": classifier.backend,
-            "device": classifier.device,
-            "precision": classifier.precision,
-            "architecture": card.architecture,
-            "trained": card.trained,
-            "resize": card.resize,
-        },
-        "classes": card.classes,
-    }

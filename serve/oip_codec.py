@@ -11,38 +11,39 @@ from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 from bplat.card import Card
 from bplat.runtime.backend import Logits, Pixels
 from bplat.runtime.predictions import top_predictions
-from bplat.serve.bodies import from_base64, json_object
 from bplat.serve.errors import Refusal
+from bplat.serve.json_bodies import from_base64, json_object
+from bplat.serve.json_tensors import cut_out_numbers, parse_pixels
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 OUTPUTS = {"logits": "FP32", "label": "BYTES", "score": "FP32"}
 
 
-class Parameters(BaseModel):
+class Extensions(BaseModel):
     binary_data_size: NonNegativeInt | None = None
     binary_data: bool | None = None
     binary_data_output: bool = False
     classification: NonNegativeInt = 0
 
 
-class Input(BaseModel):
+class InputTensor(BaseModel):
     name: str
     datatype: str
     shape: list[NonNegativeInt] = Field(min_length=1, max_length=4)
     data: list[Any] | None = None
-    parameters: Parameters = Parameters()
+    parameters: Extensions = Extensions()
 
 
 class Output(BaseModel):
     name: str
-    parameters: Parameters = Parameters()
+    parameters: Extensions = Extensions()
 
 
 class InferRequest(BaseModel):
     id: str | None = None
-    inputs: list[Input] = Field(min_length=1, max_length=1)
+    inputs: list[InputTensor] = Field(min_length=1, max_length=1)
     outputs: list[Output] | None = Field(None, max_length=len(OUTPUTS))
-    parameters: Parameters = Parameters()
+    parameters: Extensions = Extensions()
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,13 @@ class Inference:
     binary: bool
 
 
-def read_request(body: bytes, header_length: str | None, size: int, most: int) -> Inference:
+def read_request(body: bytes, header_length: str | None, size: int, max_images: int) -> Inference:
     if header_length is not None and not (header_length.isascii() and header_length.isdigit()):
         raise Refusal(400, f"{HEADER_LENGTH} must be a number")
     split = len(body) if header_length is None else int(header_length[:20])
+    text, numbers = cut_out_numbers(body[:split])
     try:
-        request = InferRequest.model_validate(json_object(body[:split]))
+        request = InferRequest.model_validate(json_object(text))
     except ValidationError as error:
         first = error.errors()[0]
         raise Refusal(400, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
@@ -69,8 +71,8 @@ def read_request(body: bytes, header_length: str | None, size: int, most: int) -
         raise Refusal(400, f'the model\'s input is called "image", not {tensor.name!r}')
     if unknown := [output.name for output in outputs if output.name not in OUTPUTS]:
         raise Refusal(400, f"the model's outputs are {', '.join(OUTPUTS)}, not {unknown[0]!r}")
-    if tensor.shape[0] > most:
-        raise Refusal(413, f"the batch is past the limit of {most} images")
+    if tensor.shape[0] > max_images:
+        raise Refusal(413, f"the batch is past the limit of {max_images} images")
     if not tensor.shape[0]:
         raise Refusal(400, "the batch is empty")
     raw = None if tensor.parameters.binary_data_size is None else body[split:]
@@ -79,7 +81,7 @@ def read_request(body: bytes, header_length: str | None, size: int, most: int) -
 
     images: Pixels | list[bytes]
     if tensor.datatype == "UINT8" and tensor.shape[1:] == [size, size, 3]:
-        images = _pixels(tensor, raw)
+        images = _pixels(tensor, raw, numbers)
     elif tensor.datatype == "BYTES" and tensor.shape[1:] in ([], [1]):
         images = _files(tensor, raw)
     else:
@@ -87,32 +89,25 @@ def read_request(body: bytes, header_length: str | None, size: int, most: int) -
     return Inference(request.id, images, outputs, request.parameters.binary_data_output)
 
 
-def _pixels(tensor: Input, raw: bytes | None) -> Pixels:
+def _pixels(tensor: InputTensor, raw: bytes | None, numbers: bytes) -> Pixels:
+    """`numbers` is the JSON array that was cut out before parsing: this tensor's, if its own is now empty."""
     count = math.prod(tensor.shape)
-    wrong = Refusal(400, f"shape {tensor.shape} needs {count} whole numbers from 0 to 255")
-    if raw is not None:
-        values = np.frombuffer(raw, np.uint8)
-    else:
-        try:
-            values = np.array(tensor.data or [], np.float32)
-        except (ValueError, TypeError, OverflowError):
-            raise wrong from None
-        if not ((values >= 0) & (values <= 255) & (values == values.round())).all():
-            raise wrong
-    if values.size != count:
-        raise wrong
-    return values.astype(np.uint8, copy=False).reshape(tensor.shape)
+    try:
+        if raw is not None:
+            return np.frombuffer(raw, np.uint8).reshape(tensor.shape)
+        array = numbers if tensor.data == [] else json.dumps(tensor.data).encode()
+        return parse_pixels(array, count).reshape(tensor.shape)
+    except ValueError:
+        raise Refusal(400, f"shape {tensor.shape} needs {count} whole numbers from 0 to 255") from None
 
 
-def _files(tensor: Input, raw: bytes | None) -> list[bytes]:
+def _files(tensor: InputTensor, raw: bytes | None) -> list[bytes]:
     count = tensor.shape[0]
-    wrong = Refusal(
-        400, f"shape {tensor.shape} needs {count} files: in JSON each in base64, in binary after its length"
-    )
+    needed = f"shape {tensor.shape} needs {count} files: in JSON each in base64, in binary after its length"
     if raw is None:
         texts = [item[0] if isinstance(item, list) and len(item) == 1 else item for item in tensor.data or []]
         if len(texts) != count or not all(isinstance(text, str) for text in texts):
-            raise wrong
+            raise Refusal(400, needed)
         return [from_base64(text) for text in texts]
     files, end = [], 0
     for _ in range(count):
@@ -120,7 +115,7 @@ def _files(tensor: Input, raw: bytes | None) -> list[bytes]:
         end = start + int.from_bytes(raw[end:start], "little")
         files.append(raw[start:end])
     if end != len(raw):
-        raise wrong
+        raise Refusal(400, needed)
     return files
 
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import fields, replace
-from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI
@@ -12,32 +11,31 @@ from ray import serve
 from bplat.errors import BplatError
 from bplat.serve.app import create_app
 from bplat.serve.logs import log_as_json
+from bplat.serve.model_sources import parse_models, split_models
 from bplat.serve.service import Service
 from bplat.serve.settings import Settings
 
 SCALING = {"replicas": 1, "max_replicas": 0, "cpus": 1, "gpus": 0}
+SETTINGS = {setting.name for setting in fields(Settings)} - {"models"} | {"model", "name"}
 
 
 def application(arguments: dict[str, Any]) -> serve.Application:
     """`arguments` holds any of `bplat serve`'s settings, and the keys of SCALING.
 
-    `cpus` and `gpus` are one replica's share, and may be fractions. With `max_replicas` it autoscales from `replicas`.
+    `model` may be a list. `cpus` and `gpus` are one replica's share, and may be fractions. With `max_replicas` it
+    autoscales from `replicas`.
     """
-    if unknown := set(arguments) - set(SCALING) - {setting.name for setting in fields(Settings)}:
+    if unknown := set(arguments) - set(SCALING) - SETTINGS:
         raise BplatError(f"unknown arguments: {', '.join(sorted(unknown))}")
+    if str(arguments.get("workers", 1)) != "1":
+        raise BplatError("under Ray each replica is one process: use replicas, not workers")
     try:
         scaling = TypeAdapter(dict[str, float]).validate_python({k: arguments.get(k, v) for k, v in SCALING.items()})
-        lists = {
-            key: str(arguments[key]).split()
-            for key in ("api_key", "cors_origin")
-            if isinstance(arguments.get(key), str)
-        }
-        settings = TypeAdapter(Settings).validate_python(arguments | lists)
+        settings = _read_settings(arguments)
     except ValidationError as error:
         raise BplatError("; ".join(f"{fault['loc'][0]}: {fault['msg']}" for fault in error.errors())) from None
     settings = replace(
         settings,
-        model=settings.model and Path(settings.model).absolute(),
         threads=settings.threads or max(1, math.floor(scaling["cpus"])),
         device="cuda" if scaling["gpus"] and settings.device == "auto" else settings.device,
     )
@@ -65,3 +63,18 @@ def application(arguments: dict[str, Any]) -> serve.Application:
         max_ongoing_requests=2 * settings.max_pending_images,
         **size,
     ).bind()
+
+
+def _read_settings(arguments: dict[str, Any]) -> Settings:
+    """Ray's command line gives every value as text, and its YAML and Python interfaces give lists too."""
+    given = arguments.get("model") or []
+    texts = [str(each) for each in given] if isinstance(given, list | tuple) else split_models(str(given))
+    name = arguments.get("name")
+    sources = parse_models(texts, None if name is None else str(name))
+    values = arguments | {
+        "models": [replace(source, path=source.path and source.path.absolute()) for source in sources]
+    }
+    for key in ("api_key", "cors_origin"):
+        if isinstance(values.get(key), str):
+            values[key] = values[key].split()
+    return TypeAdapter(Settings).validate_python(values)

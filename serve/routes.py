@@ -1,109 +1,128 @@
-"""/classify, /classify/batch and /explain."""
+"""The routes that take image files: /classify, /classify/batch, /embed, /explain and /preview."""
 
-import asyncio
-from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any
+from typing import Any, Generic
 
-from fastapi import APIRouter, Query, Request
-from starlette.responses import JSONResponse
+from fastapi import APIRouter, Request
+from pydantic_core import to_json
+from starlette.responses import Response
 
 from bplat.errors import ImageError
-from bplat.explain.maps import QueryError, parse_query
-from bplat.runtime.backend import Logits, Pixels
+from bplat.explain.maps import parse_query
 from bplat.runtime.predictions import top_predictions
 from bplat.serve import bodies, schemas
-from bplat.serve.decoder import Decoded
+from bplat.serve.context import RequestContext, context_of
 from bplat.serve.errors import Refusal
-from bplat.serve.gate import Admitted
-from bplat.serve.model import Model, Source
-from bplat.serve.service import Service
+from bplat.serve.forms import Upload
+from bplat.serve.inference import decode_each, infer_one
+from bplat.serve.parameters import ClassifyParameters, ExplainParameters, P, Parameters, read_parameters
+from bplat.serve.preview import PREVIEW_SIZE, draw_preview
+from bplat.serve.served_model import Answer, ServedModel
+from bplat.serve.threads import run_in
 
 router = APIRouter(responses=schemas.REFUSALS)
 
-TOP_K = 5
-SMALL_BODY = 2**18  # bytes; up to here, a hand-over between threads is a large share of a decode
-TopK = Annotated[int, Query(ge=1, description="How many classes to return. It is cut to the class count.")]
+
+@dataclass(frozen=True, slots=True)
+class ImageRequest(Generic[P]):
+    context: RequestContext
+    model: ServedModel
+    files: list[Upload]
+    parameters: P
+    ignored: list[str]
+
+    def reply(self, fields: dict[str, Any]) -> Response:
+        content = self.model.identity | fields
+        if self.ignored:
+            content["ignored"] = self.ignored
+        return Response(to_json(content, inf_nan_mode="null"), media_type="application/json")
 
 
-def parts(request: Request) -> tuple[Service, Model, Admitted]:
-    service: Service = request.app.state.service
-    return service, service.model, request.scope["bplat"]
-
-
-@router.post("/classify", response_model=schemas.Classified, openapi_extra=schemas.ONE_IMAGE)
-async def classify(request: Request, top_k: TopK = TOP_K) -> JSONResponse:
-    """One image: the multipart field `file`, the raw body, or JSON with base64."""
-    service, model, work = parts(request)
-    image: Source
-    if model.may_decode and len(work.body) <= SMALL_BODY:
-        image = partial(_decode_here, service, model, work.body)
+async def read_request(request: Request, kind: type[P], several: bool = False) -> ImageRequest[P]:
+    """Read the images and the parameters, and admit the request to the model that it names."""
+    context, body = context_of(request.scope), await request.body()
+    service = context.service
+    if several:
+        parser = partial(bodies.several_images, max_files=service.settings.files_per_request)
+        form = await service.decoder.parse(parser, body)
     else:
-        image = (await _one_image(service, model, work.body)).pixels
-    (logits,) = await model.logits([image], work.deadline)
-    return JSONResponse(model.identity | _predictions(model, logits, top_k))
+        form = bodies.one_image(body) if bodies.is_raw(body) else await service.decoder.parse(bodies.one_image, body)
+    parameters, ignored = read_parameters(kind, request.scope["query_string"], form.fields)
+    model = context.use_model(parameters.model)
+    context.admit(len(form.files))
+    return ImageRequest(context, model, form.files, parameters, ignored)
 
 
-@router.post("/classify/batch", response_model=schemas.BatchClassified, openapi_extra=schemas.MANY_IMAGES)
-async def classify_batch(request: Request, top_k: TopK = TOP_K) -> JSONResponse:
+@router.post("/classify", response_model=schemas.Classified, openapi_extra=schemas.one_image(ClassifyParameters))
+async def classify(request: Request) -> Response:
+    """One image: the multipart field `file`, the raw body, or JSON with base64."""
+    asked = await read_request(request, ClassifyParameters)
+    answer = await infer_one(asked.context, asked.model, asked.files[0].data)
+    return asked.reply(_classified(answer, asked.model, asked.parameters))
+
+
+@router.post(
+    "/classify/batch", response_model=schemas.BatchClassified, openapi_extra=schemas.several_images(ClassifyParameters)
+)
+async def classify_batch(request: Request) -> Response:
     """Several multipart `file` fields. Each gets its predictions or its own error, in order."""
-    service, model, work = parts(request)
-    most = service.settings.files_per_request
-    past_limit = f"the batch is past the limit of {most} files"
-    files = await service.decoder.off_loop(lambda: bodies.form_files(work.body, most, past_limit))
-    work.ticket.take(images=len(files) - 1)
-    images = await decode_each(service, model, [file.data for file in files])
-    answers = iter(await model.logits([i.pixels for i in images if isinstance(i, Decoded)], work.deadline))
-    results = [
-        {"filename": file.filename}
-        | (_predictions(model, next(answers), top_k) if isinstance(image, Decoded) else {"error": str(image)})
-        for file, image in zip(files, images, strict=True)
-    ]
-    return JSONResponse(model.identity | {"results": results})
+    asked = await read_request(request, ClassifyParameters, several=True)
+    model, decoder = asked.model, asked.context.service.decoder
+    images = await decode_each(decoder, model, [file.data for file in asked.files])
+    sound = [image for image in images if not isinstance(image, ImageError)]
+    answers = iter(await model.infer(sound, asked.context.deadline))
+
+    def write_reply() -> Response:
+        results = []
+        for file, image in zip(asked.files, images, strict=True):
+            if isinstance(image, ImageError):
+                results.append({"filename": file.filename, "error": str(image)})
+            else:
+                results.append({"filename": file.filename} | _classified(next(answers), model, asked.parameters))
+        return asked.reply({"results": results})
+
+    return await decoder.off_loop(write_reply)  # it may list every class for hundreds of files
 
 
-@router.post("/explain", response_model=schemas.Explained, openapi_extra=schemas.ONE_IMAGE)
-async def explain(
-    request: Request,
-    top_k: TopK = TOP_K,
-    layer: Annotated[int | None, Query(ge=0, description="By default, three quarters of the way up.")] = None,
-    head: Annotated[int, Query(ge=0, description="Counts the cluster heads.")] = 0,
-    query: Annotated[str, Query(description="X,Y in fractions of the upright image.")] = "0.5,0.5",
-) -> JSONResponse:
+@router.post("/embed", response_model=schemas.Embedded, openapi_extra=schemas.one_image(Parameters))
+async def embed(request: Request) -> Response:
+    """The features that the model's classifier reads, for one image. 501 for a file that does not give them."""
+    asked = await read_request(request, Parameters)
+    if not asked.model.loaded.has_embeddings:
+        raise Refusal(501, f"the file of {asked.model.name} gives no embeddings: export it again with bplat export")
+    answer = await infer_one(asked.context, asked.model, asked.files[0].data)
+    assert answer.embedding is not None
+    return asked.reply({"embedding": answer.embedding.tolist()})
+
+
+@router.post("/explain", response_model=schemas.Explained, openapi_extra=schemas.one_image(ExplainParameters))
+async def explain(request: Request) -> Response:
     """Predictions, with one head's clusters and one position's attention. 501 for a model without clusters."""
-    service, model, work = parts(request)
-    try:
-        point = parse_query(query)
-        image = await _one_image(service, model, work.body)
-        logits, maps = await asyncio.get_running_loop().run_in_executor(
-            service.explaining, model.explainer.explain, image.pixels, image.view, point, layer, head
-        )
-    except QueryError as error:
-        raise Refusal(400, str(error)) from None
-    return JSONResponse(model.identity | _predictions(model, logits, top_k) | {"maps": asdict(maps)})
+    asked = await read_request(request, ExplainParameters)
+    model, parameters = asked.model, asked.parameters
+    point = parse_query(parameters.query)
+    image = await asked.context.service.decoder.decode(asked.files[0].data, model)
+    read_maps = partial(model.explainer.explain, image.pixels, image.view, point, parameters.layer, parameters.head)
+    logits, maps = await run_in(model.explain_thread, read_maps)
+    unfamiliar = None
+    if model.card.familiarity:  # the session that gives the maps gives no embedding
+        unfamiliar = (await model.infer([image.pixels], asked.context.deadline))[0].unfamiliar
+    return asked.reply(_classified(Answer(logits, None, unfamiliar), model, parameters) | {"maps": maps})
 
 
-async def decode_each(service: Service, model: Model, files: Sequence[bytes]) -> list[Decoded | ImageError]:
-    async def attempt(data: bytes) -> Decoded | ImageError:
-        try:
-            return await service.decoder.decode(data, model.card)
-        except ImageError as error:
-            return ImageError(str(error))  # a fresh one, whose traceback holds no half-decoded image
-
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(attempt(data)) for data in files]
-    return [task.result() for task in tasks]
+@router.post("/preview", include_in_schema=False)
+async def preview(request: Request) -> Response:
+    """For the web page: the part of the picture that the model sees."""
+    asked = await read_request(request, Parameters)
+    draw = partial(draw_preview, resize=asked.model.card.resize)
+    drawn = await asked.context.service.decoder.render(asked.files[0].data, PREVIEW_SIZE // 2, draw, asked.model)
+    return asked.reply({"image": drawn.image, "view": drawn.view})
 
 
-async def _one_image(service: Service, model: Model, body: bytes) -> Decoded:
-    data = body if bodies.is_raw(body) else await service.decoder.off_loop(lambda: bodies.one_image(body))
-    return await service.decoder.decode(data, model.card)
-
-
-def _decode_here(service: Service, model: Model, body: bytes) -> Pixels:
-    return service.decoder.decode_here(body if bodies.is_raw(body) else bodies.one_image(body), model.card).pixels
-
-
-def _predictions(model: Model, logits: Logits, top_k: int) -> dict[str, Any]:
-    return {"predictions": [vars(prediction) for prediction in top_predictions(logits, model.card, top_k)]}
+def _classified(answer: Answer, model: ServedModel, parameters: ClassifyParameters) -> dict[str, Any]:
+    predictions = top_predictions(answer.logits, model.card, parameters.top_k, parameters.min_score)
+    fields: dict[str, Any] = {"predictions": [vars(prediction) for prediction in predictions]}
+    if answer.unfamiliar is not None:
+        fields["unfamiliar"] = answer.unfamiliar
+    return fields

@@ -7,28 +7,38 @@ from pydantic import BaseModel, Field
 from bplat.explain.maps import Maps
 from bplat.runtime.predictions import Prediction
 
+UNFAMILIAR = "Whether the image is unlike those that the model was trained on. Absent if the model cannot tell."
+
 
 class Error(BaseModel):
     error: str
 
 
-class Identity(BaseModel):
+class Reply(BaseModel):
     model: str
     version: str = Field(description="A hash of the weights.")
+    artifact: str = Field(description="A hash of the model's file, which tells its precisions apart.")
     trained: bool = Field(True, description="Present, and false, only for untrained weights.")
+    ignored: list[str] = Field([], description="Parameters that were given and are not known. Absent if none.")
 
 
-class Classified(Identity):
+class Classified(Reply):
     predictions: list[Prediction]
+    unfamiliar: bool | None = Field(None, description=UNFAMILIAR)
+
+
+class Embedded(Reply):
+    embedding: list[float]
 
 
 class FileResult(BaseModel):
     filename: str
     predictions: list[Prediction] | None = None
+    unfamiliar: bool | None = Field(None, description=UNFAMILIAR)
     error: str | None = None
 
 
-class BatchClassified(Identity):
+class BatchClassified(Reply):
     results: list[FileResult]
 
 
@@ -40,11 +50,12 @@ FILE = {"type": "string", "format": "binary"}
 MEANINGS: dict[int | str, str] = {
     400: "A damaged image, an empty body or a bad parameter.",
     401: "A missing or wrong API key.",
+    404: "No model has that name.",
     408: "The upload was too slow.",
     413: "Past a limit.",
     415: "Not an image in an accepted format.",
     429: "The service is full: see Retry-After.",
-    503: "The GPU failed.",
+    503: "The GPU failed, or memory ran out.",
     504: "Past the deadline.",
     "default": "Any other error.",
 }
@@ -55,15 +66,27 @@ def request_body(forms: dict[str, Any]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {kind: {"schema": schema} for kind, schema in forms.items()}}}
 
 
-def _with(name: str, schema: dict[str, Any]) -> dict[str, Any]:
+def one_image(parameters: type[BaseModel]) -> dict[str, Any]:
+    forms = {
+        "multipart/form-data": _object_with("file", FILE),
+        "application/octet-stream": FILE,
+        "application/json": _object_with("image", {"type": "string", "description": "Base64, or a data: URI."}),
+    }
+    return request_body(forms) | _query(parameters)
+
+
+def several_images(parameters: type[BaseModel]) -> dict[str, Any]:
+    form = _object_with("file", {"type": "array", "items": FILE})
+    return request_body({"multipart/form-data": form}) | _query(parameters)
+
+
+def _object_with(name: str, schema: dict[str, Any]) -> dict[str, Any]:
     return {"type": "object", "required": [name], "properties": {name: schema}}
 
 
-ONE_IMAGE = request_body(
-    {
-        "multipart/form-data": _with("file", FILE),
-        "application/octet-stream": FILE,
-        "application/json": _with("image", {"type": "string", "description": "Base64, or a data: URI."}),
-    }
-)
-MANY_IMAGES = request_body({"multipart/form-data": _with("file", {"type": "array", "items": FILE})})
+def _query(parameters: type[BaseModel]) -> dict[str, Any]:
+    listed = [
+        {"name": name, "in": "query", "description": f"{schema['description']} May be a field too.", "schema": schema}
+        for name, schema in parameters.model_json_schema()["properties"].items()
+    ]
+    return {"parameters": listed}

@@ -1,96 +1,110 @@
-"""The process: listening, reloading on SIGHUP, draining on SIGTERM, and the exit status."""
+"""One process's server: reloading on SIGHUP, draining on SIGTERM, and the exit status."""
 
 import asyncio
+import os
 import signal
 import socket
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import uvicorn
 
-from bplat.errors import BplatError
 from bplat.serve.app import create_app
-from bplat.serve.gate import DISCARD_SECONDS
-from bplat.serve.logs import log, log_as_json
+from bplat.serve.error_replies import DISCARD_SECONDS
+from bplat.serve.http_protocol import IgnoreUpgrades
+from bplat.serve.logs import log
 from bplat.serve.service import Service
 from bplat.serve.settings import Settings
+from bplat.serve.signals import postponed
 
 DEVICE_FAULT = 3  # the exit status
+FIRST_BYTES_SECONDS = 0.1  # at shutdown, for a connection that was just accepted to show that it is not idle
 
 
-def serve(settings: Settings) -> int:
-    log_as_json()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # as a container's first process it would be ignored
-    if hasattr(signal, "SIGHUP"):
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    with _bind(settings) as listener:  # first, since loading may take minutes
-        service = Service(settings)
-        _Server(service).run([listener])
-    return DEVICE_FAULT if service.faulted else 0
+def grace_seconds(settings: Settings) -> int:
+    """How long a request that was accepted may take."""
+    return int(settings.upload_seconds + settings.deadline_seconds) + DISCARD_SECONDS
 
 
-def _bind(settings: Settings) -> socket.socket:
-    listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
-    if sys.platform != "win32":
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        listener.bind((settings.host, settings.port))
-    except OSError as error:
-        listener.close()
-        raise BplatError(f"cannot listen on {settings.host}:{settings.port}: {error.strerror}") from error
-    return listener
+def describe(service: Service) -> dict[str, object]:
+    """For the line that says that the service is ready."""
+    model = service.model(None)
+    in_use = {"backend": model.loaded.backend, "device": model.loaded.device, "precision": model.loaded.precision}
+    return model.identity | in_use | {"models": service.names}
 
 
-class _Server(uvicorn.Server):
+def log_ready(listener: socket.socket, **fields: object) -> None:
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    log(f"ready on {url}", "info", url=url, **fields)
+
+
+class Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
         settings = service.settings
-        grace = int(settings.upload_seconds + settings.deadline_seconds) + DISCARD_SECONDS
-        app = create_app(service)
-        super().__init__(
-            uvicorn.Config(
-                app, log_config=None, access_log=False, server_header=False, ws="none", timeout_graceful_shutdown=grace
-            )
+        config = uvicorn.Config(
+            create_app(service),
+            http=IgnoreUpgrades,
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=settings.keep_alive_seconds,  # type: ignore[arg-type]
+            timeout_graceful_shutdown=grace_seconds(settings),
         )
-        self._service, self._reloads = service, set[asyncio.Task[None]]()
-        service.on_fault = self._stop
+        super().__init__(config)
+        self.service, self._reloads = service, set[asyncio.Task[None]]()
+        service.on_fault = self.stop
+
+    @property
+    def exit_status(self) -> int:
+        return DEVICE_FAULT if self.service.faulted else 0
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        assert sockets
-        host, port = sockets[0].getsockname()[:2]
-        url, classifier = f"http://{f'[{host}]' if ':' in host else host}:{port}", self._service.model.classifier
-        in_use: dict[str, Any] = {
-            "backend": classifier.backend,
-            "device": classifier.device,
-            "precision": classifier.precision,
-        }
-        log(f"ready on {url}", url=url, **self._service.model.identity, **in_use)
+        for listener in sockets or []:
+            log_ready(listener, **describe(self.service), workers=1)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for server in self.servers:
+            server.close()
+        await asyncio.sleep(FIRST_BYTES_SECONDS)
+        await super().shutdown(sockets)
+        if self._reloads or self.service.faulted or self.force_exit:
+            os._exit(self.exit_status)  # Python would wait for the thread that builds an engine, or hangs in CUDA
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Uvicorn's own handlers refuse connections at once, and end by dying of the signal."""
         loop = asyncio.get_running_loop()
-        for name, action in {"SIGTERM": self._drain, "SIGINT": self._interrupt, "SIGHUP": self._reload}.items():
-            if hasattr(signal, name):
-                signal.signal(getattr(signal, name), lambda *_, action=action: loop.call_soon_threadsafe(action))
+        actions = {signal.SIGTERM: self.drain, signal.SIGINT: self.interrupt}
+        if os.name == "posix":
+            actions[signal.SIGHUP] = self._start_reload
+        for number, action in actions.items():
+            signal.signal(number, lambda *_, action=action: loop.call_soon_threadsafe(action))
+        for postponed_number in postponed:
+            signal.raise_signal(postponed_number)
         yield
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        for number in actions:
+            signal.signal(number, signal.SIG_IGN)
 
-    def _drain(self) -> None:
-        self._service.draining = True
-        log("draining", seconds=self._service.settings.drain_seconds)
-        asyncio.get_running_loop().call_later(self._service.settings.drain_seconds, self._stop)
+    def drain(self) -> None:
+        if not self.service.draining:
+            self.service.draining = True
+            log("draining", seconds=self.service.settings.drain_seconds)
+            asyncio.get_running_loop().call_later(self.service.settings.drain_seconds, self.stop)
 
-    def _interrupt(self) -> None:
-        self.force_exit = self.should_exit  # a second Ctrl-C abandons the requests in hand
-        self._stop()
+    def interrupt(self) -> None:
+        self.force_exit = self.should_exit  # a second Ctrl-C abandons the requests that are not yet answered
+        self.stop()
 
-    def _stop(self) -> None:
-        self._service.draining = self.should_exit = True
+    def stop(self) -> None:
+        self.service.draining = self.should_exit = True
 
-    def _reload(self) -> None:
-        task = asyncio.create_task(self._service.reload())
+    async def reload(self) -> None:
+        await self.service.reload()
+
+    def _start_reload(self) -> None:
+        task = asyncio.create_task(self.reload())
         self._reloads.add(task)
         task.add_done_callback(self._reloads.discard)

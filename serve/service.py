@@ -1,51 +1,111 @@
-"""The service's state: the model in use, and the parts that every request shares."""
+"""One process's state: its models, and what their requests share."""
 
 import asyncio
-import logging
+import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from bplat.errors import BplatError, DeviceFaultError
-from bplat.machine import usable_cores
-from bplat.serve.admission import Admission
+from bplat.machine import release_freed_memory, usable_cores
+from bplat.runtime.loaded import LoadedModel
 from bplat.serve.decoder import Decoder
+from bplat.serve.errors import Refusal
+from bplat.serve.limits import SharedLimits
 from bplat.serve.logs import log
 from bplat.serve.metrics import Metrics
-from bplat.serve.model import Model
-from bplat.serve.settings import MIB, Settings
+from bplat.serve.served_model import ServedModel
+from bplat.serve.settings import Settings
 
 
 class Service:
-    def __init__(self, settings: Settings) -> None:
-        self.settings, self.metrics = settings, Metrics()
-        self.admission = Admission(settings.max_pending_images, settings.max_pending_mib * MIB)
-        self.metrics.pending_images.set_function(lambda: self.admission.images)
-        self.metrics.pending_bytes.set_function(lambda: self.admission.bytes)
-        self.decoder = Decoder(settings, max(2, settings.threads or usable_cores()), self.metrics)
-        self.explaining = ThreadPoolExecutor(1, "explain")
-        self.model = Model(settings, self.admission, self.metrics)
+    def __init__(
+        self,
+        settings: Settings,
+        limits: SharedLimits | None = None,
+        metrics_folder: Path | None = None,
+        log_notes: bool = True,
+    ) -> None:
+        """A worker is given the limits and the folder that it shares with the others."""
+        limits = limits or SharedLimits(settings)
+        self.settings, self.admission = settings, limits.admission
+        self.metrics = Metrics(self.admission, metrics_folder)
+        self.threads = settings.threads or usable_cores()
+        self.decoder = Decoder(limits.budget, round(settings.max_megapixels * 1e6), max(2, self.threads))
         self.draining = self.faulted = False
         self.on_fault: Callable[[], None] = lambda: None
-        self._reloading = asyncio.Lock()
+        self._reloading, self._log_notes = asyncio.Lock(), log_notes
+
+        self.models: dict[str, ServedModel] = {}  # in the order of settings.models
+        for source in settings.models:
+            model = self._load(source.path, source.name)
+            if model.name in self.models:
+                raise BplatError(f"two models are called {model.name}: tell them apart with --model NAME=PATH")
+            self.models[model.name] = model
+        self.names = list(self.models)
 
     @property
     def ready(self) -> bool:
         return not (self.draining or self.faulted)
 
+    def model(self, name: str | None) -> ServedModel:
+        model = self.models.get(self.names[0] if name is None else name)
+        if model is None:
+            raise Refusal(404, f"no such model: this service has {', '.join(self.names)}")
+        return model
+
+    def release(self, model: ServedModel) -> None:
+        """A request has finished with the model."""
+        model.requests -= 1
+        self._close_if_unused(model)
+
     def fault(self, error: DeviceFaultError) -> None:
         if not self.faulted:
-            log("the GPU failed: exiting, so that the service is restarted", logging.CRITICAL, cause=str(error))
+            log("the GPU failed: exiting, so that the service is restarted", "critical", cause=str(error))
             self.faulted = True
             self.on_fault()
 
     async def reload(self) -> None:
         async with self._reloading:
-            try:
-                self.model = await asyncio.to_thread(Model, self.settings, self.admission, self.metrics)
-            except Exception as error:
-                unexpected = not isinstance(error, BplatError | OSError)
-                log("reload failed: keeping the old model", logging.ERROR, traceback=unexpected, cause=str(error))
-                self.metrics.reloads.labels("failed").inc()
-            else:
-                log("reloaded", **self.model.identity)
-                self.metrics.reloads.labels("ok").inc()
+            for name, source in zip(self.names, self.settings.models, strict=True):
+                await self._reload(name, source.path)
+
+    async def _reload(self, name: str, path: Path | None) -> None:
+        try:
+            new = await asyncio.to_thread(self._load, path, name)
+        except DeviceFaultError as error:
+            self.fault(error)
+        except Exception as error:
+            details = {} if isinstance(error, BplatError | OSError) else {"traceback": traceback.format_exc()}
+            self.metrics.reloads.labels(name, "failed").inc()
+            log("reload failed: keeping the old model", "error", model=name, cause=str(error), **details)
+        else:
+            old, self.models[name] = self.models[name], new
+            self._close_if_unused(old)
+            self.metrics.reloads.labels(name, "ok").inc()
+            log("reloaded", **new.identity)
+
+    def _load(self, path: Path | None, name: str | None) -> ServedModel:
+        settings = self.settings
+        loaded = LoadedModel(
+            path,
+            backend=settings.backend,
+            device=settings.device,
+            threads=self.threads,
+            precision=settings.precision,
+            max_batch=settings.max_batch,
+            concurrent=True,
+        )
+        model = ServedModel(loaded, name or loaded.card.name, settings.max_batch, self.admission, self.metrics)
+        if self._log_notes:
+            for note in loaded.notes:
+                log(note, model=model.name, artifact=loaded.artifact_id)
+        release_freed_memory()
+        return model
+
+    def _close_if_unused(self, model: ServedModel) -> None:
+        def close() -> None:
+            model.close()
+            release_freed_memory()
+
+        if not model.requests and self.models[model.name] is not model:
+            asyncio.get_running_loop().run_in_executor(None, close)

@@ -1,23 +1,27 @@
 """Everything that an operator can set. `bplat serve` has a flag and an environment variable for each."""
 
+import re
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from bplat.errors import BplatError
+from bplat.serve.model_sources import ModelSource
 
 MIB = 2**20
+MAX_WORKERS = 256
 
 
 @dataclass(frozen=True)
 class Settings:
-    model: Path | None = None
-    name: str | None = None
+    models: tuple[ModelSource, ...] = (ModelSource(),)  # the first is the default
     backend: str = "auto"
     device: str = "auto"
     precision: str = "auto"
-    threads: int | None = None
+    threads: int | None = None  # of the whole service; None: the usable cores
+    workers: int | None = 1  # None: as many as the cores and the GPU's memory allow
     host: str = "127.0.0.1"
     port: int = 8000
+    root_path: str = ""
+    keep_alive_seconds: float = 75  # longer than a load balancer's usual 60, so that it is the one to close
     max_batch: int = 32
     max_pending_images: int = 512
     max_pending_mib: int = 256
@@ -34,8 +38,8 @@ class Settings:
     access_log: bool = True
 
     def __post_init__(self) -> None:
-        if self.name is not None and (not self.name or "/" in self.name):
-            raise BplatError("--name stands in URLs: it cannot be empty or contain a slash")
+        if not re.fullmatch(r"[\w.~:@+/-]*", self.root_path, re.ASCII) or "//" in self.root_path:
+            raise BplatError(f"--root-path must be a plain path such as /vision, not {self.root_path!r}")
         if not all(key and key.isascii() and key.isprintable() and " " not in key for key in self.api_key):
             raise BplatError("an API key must be printable ASCII, with no spaces, and not empty")
         if self.max_body_mib > self.max_pending_mib:
@@ -51,4 +55,12 @@ def parse_port(text: str) -> int:
         return Settings.port
     if not (text.isascii() and text.isdigit() and int(text) < 2**16):
         raise BplatError(f"the port must be a number from 0 to 65535, not {text!r}")
+    return int(text)
+
+
+def parse_workers(text: str) -> int | None:
+    if text == "auto":
+        return None
+    if not (text.isascii() and text.isdigit() and 1 <= int(text) <= MAX_WORKERS):
+        raise BplatError(f"--workers must be auto or a number from 1 to {MAX_WORKERS}, not {text!r}")
     return int(text)

@@ -6,31 +6,50 @@ from typing import Annotated, Any, Literal
 
 from typer import Context, Option
 
-from bplat.cli.options import Backend, Device, Model, Threads
+from bplat.cli.options import Backend, Device
 from bplat.errors import BplatError
-from bplat.serve.settings import Settings, parse_port
+from bplat.serve.model_sources import parse_models, split_models
+from bplat.serve.settings import Settings, parse_port, parse_workers
 
 LIMITS = "Limits"
 
 
 def serve(
     context: Context,
-    model: Model = None,
-    name: Annotated[str | None, Option(help="The model's name in replies and URLs.", show_default="the card's")] = None,
+    model: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[NAME=]PATH",
+            help="A checkpoint, an ONNX file or an engine. May be repeated; the first is the default.",
+            show_default="the bundled model",
+        ),
+    ] = None,
+    name: Annotated[
+        str | None, Option(help="The first model's name in replies and URLs.", show_default="the card's")
+    ] = None,
     backend: Backend = "auto",
     device: Device = "auto",
     precision: Annotated[
         Literal["auto", "fp32", "fp16"], Option(help="Of a checkpoint on CUDA: auto is compiled fp16, fp32 is eager.")
     ] = "auto",
-    threads: Threads = None,
-    host: str = Settings.host,
+    workers: Annotated[
+        str, Option(metavar="N|auto", help="Processes. auto follows the CPU quota and the GPU's free memory.")
+    ] = str(Settings.workers),
+    threads: Annotated[
+        int | None, Option(min=1, help="CPU threads, split between the workers.", show_default="the usable cores")
+    ] = None,
+    host: Annotated[str, Option(help="The address to listen on.")] = Settings.host,
     port: Annotated[str, Option(metavar="INTEGER", help="0 takes any free port.")] = str(Settings.port),
+    root_path: Annotated[str, Option(metavar="PREFIX", help="The path under which a proxy shows the service.")] = "",
+    keep_alive_seconds: Annotated[
+        float, Option(min=0, help="Close a connection that is idle this long.")
+    ] = Settings.keep_alive_seconds,
     max_batch: Annotated[int, Option(min=1, help="Images in one batch.", rich_help_panel=LIMITS)] = Settings.max_batch,
     max_pending_images: Annotated[
-        int, Option(min=1, help="Images in hand; past it, 429.", rich_help_panel=LIMITS)
+        int, Option(min=1, help="Images not yet answered; past it, 429.", rich_help_panel=LIMITS)
     ] = Settings.max_pending_images,
     max_pending_mib: Annotated[
-        int, Option(min=1, help="Bodies in hand; past it, 429.", rich_help_panel=LIMITS)
+        int, Option(min=1, help="Bodies not yet answered; past it, 429.", rich_help_panel=LIMITS)
     ] = Settings.max_pending_mib,
     max_body_mib: Annotated[int, Option(min=1, help="One body.", rich_help_panel=LIMITS)] = Settings.max_body_mib,
     max_megapixels: Annotated[
@@ -57,14 +76,20 @@ def serve(
     access_log: Annotated[bool, Option(help="Log each request.")] = True,
 ) -> None:
     """Serve POST /classify. Each flag is also an environment variable, BPLAT_<FLAG>."""
-    from bplat.serve.server import serve as run
+    from bplat.serve.launch import serve as run
 
     if not api_key and "BPLAT_API_KEY" in os.environ:  # most likely a secret that failed to arrive
         raise BplatError("BPLAT_API_KEY is set but empty: give it a key, or unset it to serve without one")
-    converted: dict[str, Any] = {
-        "model": model,
+    models = list(model or ())
+    source = context.get_parameter_source("model")
+    if source and source.name == "ENVIRONMENT":  # Typer has split it at every space
+        models = split_models(os.environ["BPLAT_MODEL"])
+    values: dict[str, Any] = context.params | {
+        "models": parse_models(models, name),
+        "workers": parse_workers(workers),
         "port": parse_port(port),
         "api_key": tuple(api_key or ()),
         "cors_origin": tuple(cors_origin or ()),
     }
-    sys.exit(run(Settings(**context.params | converted)))
+    del values["model"], values["name"]
+    sys.exit(run(Settings(**values)))

@@ -16,6 +16,7 @@ import httpx
 import ray
 from ray import serve
 
+from bplat import pretrained
 from bplat.serve.ray_serve import application
 
 
@@ -46,7 +47,8 @@ if __name__ == "__main__":
         port = free.getsockname()[1]
     ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=10**8, log_to_driver=False)
     serve.start(http_options={"host": "127.0.0.1", "port": port})
-    serve.run(application({"replicas": "2", "cpus": "0.5", "backend": "onnxruntime", "device": "cpu"}))
+    models = {"model": [pretrained.GRAPH, f"second={pretrained.GRAPH}"], "backend": "onnxruntime", "device": "cpu"}
+    serve.run(application(models | {"replicas": "2", "cpus": "0.5"}))
     client, seen, stop = (
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False),
         [],
@@ -63,5 +65,12 @@ if __name__ == "__main__":
             wait_for(lambda: len(seen) > count + 20)
         finally:
             stop.set()
-    Path("seen.json").write_text(json.dumps({"answers": seen, "refusal": client.post("/classify").json()}))
+    found = {
+        "answers": seen,
+        "refusal": client.post("/classify").json(),
+        "models": [model["name"] for model in client.get("/models").json()],
+        "second": client.post("/classify?model=second&x=1", content=Path(sys.argv[1]).read_bytes()).json(),
+        "statuses": [client.get(path).status_code for path in ("/docs/swagger-ui.css", "/metrics", "/v2/models/third")],
+    }
+    Path("seen.json").write_text(json.dumps(found))
     ray.shutdown()

@@ -1,25 +1,90 @@
-"""`bplat`, but inference waits while a file called "hold" exists, and faults if one called "fault" does."""
+"""`bplat`, steered by files in its folder, for what a test cannot otherwise bring about.
 
+A file's name says what happens, and its content, if any, is the name in the card of the model that it happens to.
+"""
+
+import ctypes
+import gc
+import os
+import signal
 import time
 from pathlib import Path
 
-from bplat.cli import main
-from bplat.errors import DeviceFaultError
-from bplat.runtime.loaded import LoadedModel
+from pydantic import BaseModel
 
-real_run = LoadedModel.run
+from bplat import progress
+from bplat.cli import main
+from bplat.errors import DeviceFaultError, OutOfMemoryError
+from bplat.runtime.loaded import LoadedModel
+from bplat.serve import decoder, routes, worker
+
+real_init, real_run, real_as_seen = LoadedModel.__init__, LoadedModel.run, decoder.as_seen
+FAILURES = {
+    "fault": DeviceFaultError("CUDA_ERROR_ILLEGAL_ADDRESS"),
+    "no-memory": OutOfMemoryError("the GPU is out of memory"),
+    "bug": ValueError("/a/server/path"),
+}
+
+
+def asked(file, model):
+    try:
+        return Path(file).read_text() in ("", model.card.name)
+    except FileNotFoundError:
+        return False
+
+
+def init(self, *arguments, **options):
+    if Path("build").exists():  # as an engine's build: one long call into C, which no signal interrupts
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT])
+        Path("building").touch()
+        ctypes.CDLL(None).sleep(600)
+    if Path("chatter").exists():
+        os.write(2, b"from C\n")
+        print("from print", flush=True)
+        progress.note("from note")
+        progress.warn("from warn")
+    real_init(self, *arguments, **options)
+    if Path("gpu").exists():  # it lists the free MiB before and after loading
+        self.device = "cuda:0"
+    self.steered = True  # from here on, so that the self-test is left alone
 
 
 def run(self, images, alone=True):
-    while Path("hold").exists():
-        time.sleep(0.01)
-    if Path("fault").exists():
-        raise DeviceFaultError("CUDA_ERROR_ILLEGAL_ADDRESS")
-    if Path("bug").exists():
-        raise ValueError("/a/server/path")
+    if hasattr(self, "steered"):
+        while asked("hold", self):
+            time.sleep(0.01)
+        for file, error in FAILURES.items():
+            if asked(file, self):
+                raise error
     return real_run(self, images, alone)
 
 
+def as_seen(image, size):
+    while image.info["stored_pixels"] > 10**6 and Path("hold-large-decodes").exists():
+        Path("decoding").touch()
+        time.sleep(0.01)
+    return real_as_seen(image, size)
+
+
+class Greeting(BaseModel):
+    name: str
+
+
+@routes.router.post("/greet")
+async def greet(greeting: Greeting):
+    return {"hello": greeting.name}
+
+
+@routes.router.get("/inside")
+async def inside():
+    models = [each for each in gc.get_objects() if type(each) is LoadedModel]
+    return {"pid": os.getpid(), "open_models": len(models)}
+
+
 if __name__ == "__main__":
-    LoadedModel.run = run
+    gc.disable()  # so that a test sees whatever only a collection would free
+    if Path("gpu").exists():
+        free = iter(map(int, Path("gpu").read_text().split()))
+        worker.free_gpu_memory = lambda device: next(free) * 2**20
+    LoadedModel.__init__, LoadedModel.run, decoder.as_seen = init, run, as_seen
     main()

@@ -1,4 +1,5 @@
 import base64
+import io
 import json
 import subprocess
 import sys
@@ -7,8 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import ExifTags, Image
 
-from tests.pictures import CAT, drawn_png
+from bplat.images.fit import to_input
+from bplat.runtime.loaded import LoadedModel
+from bplat.serve.preview import draw_preview
+from tests.pictures import CAT, drawn_png, encode
 
 PHOTO = CAT.read_bytes()
 TEXT = base64.b64encode(PHOTO).decode()
@@ -38,7 +43,7 @@ def eager_scores(eager, data):
 )
 def test_every_request_form_gets_eagers_answer(server, eager, form):
     reply = server.post("/classify?top_k=99", **form).json()
-    assert set(reply) == {"model", "version", "predictions"}
+    assert set(reply) - {"unfamiliar", "ignored"} == {"model", "version", "artifact", "predictions"}
     assert (reply["model"], reply["version"]) == (eager.card.name, eager.card.version)
     assert [p["label"] for p in reply["predictions"]] == [p.label for p in eager.classify(PHOTO, 10)]
     np.testing.assert_allclose(scores(reply["predictions"]), eager_scores(eager, PHOTO), atol=1e-5)
@@ -53,7 +58,11 @@ def test_every_request_form_gets_eagers_answer(server, eager, form):
         ("/classify?top_k=0", {"content": PHOTO}, 400, "top_k"),
         ("/classify?top_k=many", {"content": PHOTO}, 400, "top_k"),
         ("/classify", {"content": b'{"image": '}, 400, "not valid JSON"),
-        ("/classify", {"content": b'{"a":' * 10**5}, 400, "not valid JSON"),
+        ("/classify", {"content": b'{"a":' * 10**4}, 400, "not valid JSON"),
+        ("/classify?min_score=nan", {"content": PHOTO}, 400, "min_score"),
+        ("/classify?min_score=90", {"content": PHOTO}, 400, "min_score"),
+        ("/classify", {"json": {"image": TEXT, "top_k": True}}, 400, "top_k"),
+        ("/classify?model=absent", {"content": PHOTO}, 404, "this service has bplat-n-cifar10"),
         ("/classify", {"json": {"image": 3}}, 400, "expected JSON"),
         ("/classify", {"json": {"image": "é!"}}, 400, "base64"),
         ("/classify", {"json": {"image": "http://localhost/cat.jpg"}}, 400, "fetches no URLs"),
@@ -66,7 +75,7 @@ def test_every_request_form_gets_eagers_answer(server, eager, form):
         ("/explain?query=nan,0", {"content": PHOTO}, 400, "two fractions"),
         ("/absent", {}, 404, "/docs"),
     ],
-    ids=range(18),
+    ids=range(22),
 )
 def test_a_bad_request_gets_a_clear_error_and_the_service_goes_on(server, path, form, status, cause):
     reply = server.post(path, **form)
@@ -107,14 +116,68 @@ def test_explain_gives_the_same_predictions_with_the_maps(server):
     assert [reply["maps"][key] for key in ("layer", "head", "token")] == [4, 1, 7]
 
 
+@pytest.mark.parametrize(
+    ("query", "form"),
+    [
+        ("top_k=2&threshold=0.99", {"content": PHOTO}),
+        ("", {"files": {"file": PHOTO}, "data": {"top_k": "2", "threshold": "0.99"}}),
+        ("", {"json": {"image": TEXT, "top_k": 2, "min_score": None, "threshold": 0.99}}),
+        ("top_k=2", {"json": {"image": TEXT, "top_k": 7, "threshold": [1]}}),
+    ],
+    ids=["query", "form", "json", "the query wins"],
+)
+def test_parameters_may_be_fields_and_unknown_ones_are_listed(server, query, form):
+    reply = server.post(f"/classify?{query}", **form).json()
+    assert (len(reply["predictions"]), reply["ignored"]) == (2, ["threshold"])
+    assert "ignored" not in server.post("/classify?top_k=2", content=PHOTO).json()
+
+
+@pytest.mark.parametrize("path", ["/classify", "/classify/batch", "/explain"])
+def test_min_score_leaves_out_the_predictions_below_it(server, path):
+    def predictions(min_score):
+        reply = server.post(path, params={"min_score": min_score}, files={"file": drawn_png(1)}).json()
+        return reply.get("results", [reply])[0]["predictions"]
+
+    five = predictions(0)
+    assert five[1]["score"] > five[2]["score"]
+    assert predictions(five[1]["score"]) == five[:2]
+    assert predictions(1) == []
+
+
+def test_embed_gives_the_features_that_the_classifier_reads(server):
+    with LoadedModel(backend="torch", device="cpu", threads=1) as model:
+        (expected,) = model.run(to_input(PHOTO, model.card.size, model.card.resize)[None]).embeddings
+    reply = server.post("/embed", files={"file": PHOTO}).json()
+    assert list(reply) == ["model", "version", "artifact", "embedding"]
+    np.testing.assert_allclose(reply["embedding"], expected, atol=1e-4)
+
+
+def test_the_preview_is_upright_undistorted_and_small(server):
+    pixels = np.zeros((600, 1200, 3), np.uint8)
+    pixels[:, :600] = 255
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6  # turns the white left half to the top
+    reply = server.post("/preview", content=encode(pixels, "JPEG", exif=exif)).json()
+    with Image.open(io.BytesIO(base64.b64decode(reply["image"].removeprefix("data:image/jpeg;base64,")))) as image:
+        assert (image.size, reply["view"]) == ((256, 512), [0, 0, 1, 1])
+        assert image.getpixel((128, 100)) == (255, 255, 255) and image.getpixel((128, 400)) == (0, 0, 0)
+    assert "/preview" not in server.get("/openapi.json").json()["paths"]
+
+
+@pytest.mark.parametrize(("resize", "view"), [("crop", (0.28125, 0.0625, 0.71875, 0.9375)), ("pad", (0, 0, 1, 1))])
+def test_the_preview_leaves_out_what_is_cropped_and_what_is_padded(resize, view):
+    assert draw_preview(Image.new("RGB", (200, 100)), resize).view == view
+
+
 def test_requests_are_counted_and_logged_under_their_id(server):
-    counter = 'bplat_requests_total{route="/classify",status="200"}'
-    before = server.metric(counter)
+    labels = {"model": "bplat-n-cifar10", "route": "/classify", "status": "200"}
+    before = server.metric("bplat_requests_total", **labels)
     reply = server.post("/classify", content=PHOTO, headers={"x-request-id": "mine-1", "origin": "http://localhost"})
     assert reply.headers["x-request-id"] == "mine-1"
     assert "access-control-allow-origin" not in reply.headers
     assert server.logged("mine-1")["status"] == 200
-    assert server.metric(counter) == before + 1
+    assert server.logged("mine-1")["artifact"] == reply.json()["artifact"] == server.get("/model").json()["artifact"]
+    assert server.metric("bplat_requests_total", **labels) == before + 1
     assert server.get("/%0Aforged", headers={"x-request-id": 'a"b'}).headers["x-request-id"].isalnum()
     assert server.logged("forged")["message"] == "request"
     assert "forged" not in server.get("/metrics").text

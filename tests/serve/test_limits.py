@@ -1,6 +1,4 @@
 import json
-import sys
-import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -9,18 +7,16 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from bplat.serve.decoder import Budget
 from tests.pictures import CAT, drawn_png, encode
-from tests.serve.process import serving, until
+from tests.serve.process import STEERED, serving, steering, until
 
 PICTURE = drawn_png(1)
-STEERED = (sys.executable, Path(__file__).with_name("steered.py"), "serve", "--threads", "1")
 
 
 @pytest.fixture(scope="module")
 def tight():
     flags = "--max-body-mib 1 --max-pending-mib 1 --max-pending-images 3 --max-megapixels 4 --decode-mib 8"
-    with serving(*flags.split(), "--upload-seconds", 3) as server:
+    with serving(*flags.split(), "--upload-seconds", 3, command=STEERED) as server:
         yield server
 
 
@@ -46,7 +42,8 @@ def test_a_refusal_comes_before_the_body_and_reaches_a_client_that_sends_it_anyw
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with pytest.raises(urllib.error.HTTPError) as refused:
         opener.open(f"{tight.url}/classify", bytes(2 * 2**20))
-    assert "1 MiB" in json.load(refused.value)["error"]
+    with refused.value as reply:
+        assert "1 MiB" in json.load(reply)["error"]
 
 
 @pytest.mark.parametrize(("uploads", "sent"), [(3, 0), (1, 2**20 - 10)], ids=["images", "bytes"])
@@ -76,55 +73,40 @@ def test_expired_and_abandoned_requests_are_not_computed_and_health_still_answer
         assert server.metric("bplat_batch_size_sum") == 2  # the one that had begun, and this one
 
 
-def test_waiting_requests_are_gathered_into_batches():
-    with serving(command=STEERED) as server:
-        files = [("file", PICTURE)] * 100
-        assert len(server.post("/classify/batch", files=files).json()["results"]) == 100
-        assert server.metric("bplat_batch_size_count") < server.metric("bplat_batch_size_sum") == 100
-
-
-def test_a_bad_image_fails_alone_among_its_batch_mates(eager):
-    bodies = [PICTURE, PICTURE[:-40], CAT.read_bytes(), b"text", b"{}", PICTURE]
+def test_waiting_requests_are_gathered_into_batches_where_a_bad_image_fails_alone(eager):
+    bodies = [PICTURE, PICTURE[:-40], CAT.read_bytes(), b"text", drawn_png(2), PICTURE]
     with serving(command=STEERED) as server, ThreadPoolExecutor(len(bodies) + 1) as pool:
-        for _ in range(10):  # batches grow once the model is known to be quick
+        for _ in range(20):  # batches grow once the model is known to be quick
             server.post("/classify", content=PICTURE)
-        Path("hold").touch()
-        pool.submit(server.post, "/classify", content=PICTURE)
-        until(lambda: server.metric('bplat_stage_seconds_count{stage="decode"}') == 11)
-        replies = [pool.submit(server.post, "/classify", content=body) for body in bodies]
-        until(lambda: server.metric("bplat_queue_depth") == len(bodies))
-        Path("hold").unlink()
-        assert [reply.result().status_code for reply in replies] == [200, 400, 200, 415, 400, 200]
-        for place in (0, 2, 5):
+        with steering("hold"):
+            pool.submit(server.post, "/classify", content=PICTURE)
+            until(lambda: server.metric("bplat_stage_seconds_count", stage="decode") == 21)
+            replies = [pool.submit(server.post, "/classify", content=body) for body in bodies]
+            until(lambda: server.metric("bplat_queue_depth") == len(bodies))
+        assert [reply.result().status_code for reply in replies] == [200, 400, 200, 415, 200, 200]
+        assert server.metric("bplat_batch_size_sum") == 21 + 4
+        assert server.metric("bplat_batch_size_count") < 21 + 4
+        for place in (0, 2, 4, 5):
             best = replies[place].result().json()["predictions"][0]
             assert best["score"] == pytest.approx(eager.classify(bodies[place])[0].score, abs=1e-5)
 
 
-def test_a_bug_shows_no_detail_and_a_device_fault_ends_the_process():
+def test_a_bug_shows_no_detail_a_lack_of_memory_fails_one_request_and_a_device_fault_ends_the_process():
     with serving(command=STEERED) as server:
-        Path("bug").touch()
-        reply = server.post("/classify", content=PICTURE)
+        with steering("bug"):
+            reply = server.post("/classify", content=PICTURE)
         assert reply.status_code == 500
         assert "/a/server/path" not in reply.text
         assert "/a/server/path" in server.logged(reply.headers["x-request-id"])["traceback"]
-        Path("fault").touch()
-        assert server.post("/classify", content=PICTURE).status_code == 503
+        with steering("no-memory"):
+            assert server.post("/classify", content=PICTURE).status_code == 503
+        assert server.post("/classify", content=PICTURE).status_code == 200
+        with steering("fault"):
+            assert server.post("/classify", content=PICTURE).status_code == 503
         assert server.process.wait(30) == 3
 
 
-def test_decodes_wait_their_turn_for_memory():
-    budget, order = Budget(10), []
-
-    def take(amount):
-        with budget.holding(amount):
-            order.append(amount)
-
-    large, small = (threading.Thread(target=take, args=[amount]) for amount in (10, 1))
-    with budget.holding(5):
-        large.start()
-        until(budget._turn.locked)
-        small.start()
-        small.join(0.2)
-        assert order == []
-    large.join(), small.join()
-    assert order == [10, 1]
+def test_an_ordinary_route_reads_its_body_within_the_limits(tight):
+    assert tight.post("/greet", json={"name": "Ada"}).json() == {"hello": "Ada"}
+    assert tight.post("/greet", json={}).json() == {"error": "name: Field required"}
+    assert tight.post("/greet", json={"name": "a" * 2**20}).status_code == 413

@@ -1,6 +1,7 @@
 """The Open Inference Protocol, through Triton's own client."""
 
 import base64
+import json
 
 import numpy as np
 import pytest
@@ -9,10 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bplat.images.drawn import drawn_images
-from tests.pictures import drawn_png
+from bplat.serve.errors import Refusal
+from bplat.serve.oip_codec import read_request
+from tests.pictures import drawn_png, encode
 
 NAME = "bplat-n-cifar10"
 IMAGES = drawn_images([1, 3, 5], 32)
+GIF = encode(IMAGES[0], "GIF")
+HUGE_GIF = GIF[:6] + (12_000).to_bytes(2, "little") * 2 + GIF[10:]  # by its header
 
 
 @pytest.fixture
@@ -32,6 +37,15 @@ def test_health_and_metadata(client):
     metadata = client.get_model_metadata(NAME)
     assert metadata["inputs"] == [{"name": "image", "datatype": "UINT8", "shape": [-1, 32, 32, 3]}]
     assert [metadata["parameters"][key] for key in ("backend", "device", "precision")] == ["onnxruntime", "cpu", "fp32"]
+
+
+def test_the_config_is_what_tritons_image_client_reads(client):
+    config = client.get_model_config(NAME)
+    assert config == client.get_model_config(NAME, "1")
+    assert config["input"] == [
+        {"name": "image", "data_type": "TYPE_UINT8", "dims": [32, 32, 3], "format": "FORMAT_NHWC"}
+    ]
+    assert (config["max_batch_size"], config["output"][0]["dims"]) == (256, [10])
 
 
 @pytest.mark.parametrize("binary", [True, False])
@@ -56,16 +70,39 @@ def test_files_in_labels_out(client, eager, binary):
 
 
 @pytest.mark.parametrize(
-    ("name", "inputs", "cause"),
+    ("name", "inputs", "status", "cause"),
     [
-        ("another", tensor(IMAGES, "UINT8"), "no such model"),
-        (NAME, tensor(IMAGES.astype(np.float32), "FP32"), "must be UINT8"),
-        (NAME, tensor(np.array([drawn_png(1), b"x"], object), "BYTES"), "image 1: not an image"),
+        ("another", tensor(IMAGES, "UINT8"), 404, "no such model"),
+        (NAME, tensor(IMAGES.astype(np.float32), "FP32"), 400, "must be UINT8"),
+        (NAME, tensor(np.array([drawn_png(1), b"x"], object), "BYTES"), 415, "image 1: not an image"),
+        (NAME, tensor(np.array([drawn_png(1)[:60]], object), "BYTES"), 400, "image 0: the image is truncated"),
+        (NAME, tensor(np.array([HUGE_GIF], object), "BYTES"), 413, "image 0: .* megapixels"),
     ],
 )
-def test_a_mistake_reaches_the_client_in_words(client, name, inputs, cause):
-    with pytest.raises(triton.InferenceServerException, match=cause):
+def test_a_mistake_reaches_the_client_in_words_and_under_its_own_status(client, name, inputs, status, cause):
+    with pytest.raises(triton.InferenceServerException, match=cause) as raised:
         client.infer(name, inputs)
+    assert raised.value.status() == str(status)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=25)
+@given(st.integers(1, 12), st.booleans(), st.sampled_from([None, 1]), st.sampled_from([int, float]), st.booleans())
+def test_a_json_tensor_is_read_the_same_however_it_is_laid_out(count, nested, indent, number, data_first):
+    pixels = np.random.default_rng(count).integers(0, 256, (count, 32, 32, 3))
+    data = {"data": (pixels if nested else pixels.ravel()).astype(number).tolist()}
+    head = {"name": "image", "datatype": "UINT8", "shape": pixels.shape}
+    body = {"id": '"data": [1]', "inputs": [data | head if data_first else head | data]}
+    asked = read_request(json.dumps(body, indent=indent).encode(), None, 32, 256)
+    assert asked.id == body["id"]
+    np.testing.assert_array_equal(asked.images, pixels)
+
+
+@pytest.mark.parametrize("last", ["256", "-1", "0.5", "NaN", "null", '"1"', "1 1", "[]", "1,1", "", "1" + "0" * 400])
+def test_a_json_tensor_with_one_wrong_value_is_refused(last):
+    body = '{"inputs": [{"name": "image", "datatype": "UINT8", "shape": [1, 2, 2, 3], "data": [' + "1," * 11 + "%s]}]}"
+    assert read_request((body % "1").encode(), None, 2, 1).images.sum() == 12
+    with pytest.raises(Refusal):
+        read_request((body % last).encode(), None, 2, 1)
 
 
 ANYTHING = st.recursive(

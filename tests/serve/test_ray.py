@@ -14,3 +14,6 @@ def test_killing_one_of_two_replicas_loses_only_the_requests_that_it_held(eager)
     assert len([answer for answer in seen["answers"] if answer != label]) <= 4  # there are four callers
     assert seen["answers"][-20:] == [label] * 20
     assert "empty" in seen["refusal"]["error"]
+    assert seen["models"] == [eager.card.name, "second"]
+    assert (seen["second"]["model"], seen["second"]["ignored"]) == ("second", ["x"])
+    assert seen["statuses"] == [200, 200, 404]

@@ -1,0 +1,30 @@
+"""Signals while the models load, which can take minutes inside one call to a library."""
+
+import os
+import signal
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TypeVar
+
+T = TypeVar("T")
+
+INTERRUPTED = 130  # the exit status that a shell gives for Ctrl-C
+
+postponed: set[int] = set()  # signals that came during start-up, for the server to act on when it is ready
+
+
+def load_interruptibly(load: Callable[[], T]) -> T:
+    """SIGTERM and Ctrl-C end the process at once, and SIGHUP is postponed.
+
+    Python runs a signal's handler in the main thread, between two instructions. So another thread does the loading.
+    """
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # as a container's first process it would be ignored
+    signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
+    if os.name == "posix":
+        signal.signal(signal.SIGHUP, lambda number, _: postponed.add(number))
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])  # a worker is forked with them blocked
+    with ThreadPoolExecutor(1, "load") as thread:
+        loading = thread.submit(load)
+        while not loading.done():
+            wait([loading], timeout=0.1)  # a signal that another thread receives does not end a wait
+        return loading.result()

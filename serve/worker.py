@@ -1,0 +1,129 @@
+"""A worker process: an ordinary server, whose connections come from the supervisor."""
+
+import asyncio
+import multiprocessing
+import os
+import shutil
+import socket
+import threading
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from bplat.errors import BplatError, first_line
+from bplat.serve.counters import SharedCounter
+from bplat.serve.gpu_workers import GpuMemory, free_gpu_memory
+from bplat.serve.http_protocol import IgnoreUpgrades
+from bplat.serve.limits import SharedLimits
+from bplat.serve.logs import common_fields, log, stray_output_as_json
+from bplat.serve.server import Server, describe
+from bplat.serve.service import Service
+from bplat.serve.settings import Settings
+from bplat.serve.signals import load_interruptibly
+
+
+@dataclass(frozen=True)
+class WorkerPlan:
+    index: int
+    settings: Settings
+    limits: SharedLimits
+    folder: Path  # for the metrics
+    first: bool  # the one that tells the user about the models, and measures the GPU
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a worker tells the supervisor when it is ready, and after each reload."""
+
+    artifacts: dict[str, str]  # by the model's name
+    description: dict[str, object]
+    gpu_memory: GpuMemory | None
+
+
+def run_worker(plan: WorkerPlan, connections: socket.socket, reports: Connection) -> int:
+    """Returns the exit status. If the models do not load, the exception is the only report."""
+    SharedCounter.worker = plan.index
+    common_fields.update(worker=plan.index, pid=os.getpid())
+    threading.Thread(target=_end_with_supervisor, args=[plan.folder], name="supervisor watch", daemon=True).start()
+    with stray_output_as_json():
+        try:
+            service, gpu_memory = load_interruptibly(lambda: _load(plan))
+        except (ModuleNotFoundError, OSError) as error:  # the command line has its own words for these
+            reports.send(error)
+            return 1
+        except Exception as error:
+            if not isinstance(error, BplatError):
+                log("the worker failed to start", "error", traceback=traceback.format_exc())
+            reports.send(BplatError(str(error) if isinstance(error, BplatError) else first_line(error)))
+            return 1
+        server = _WorkerServer(service, connections, reports, gpu_memory)
+        server.run([])
+    return server.exit_status
+
+
+def _load(plan: WorkerPlan) -> tuple[Service, GpuMemory | None]:
+    settings = plan.settings
+    before = free_gpu_memory(settings.device) if plan.first and settings.workers is None else None
+    service = Service(settings, plan.limits, plan.folder, log_notes=plan.first)
+    if before is None or all(model.loaded.device == "cpu" for model in service.models.values()):
+        return service, None
+    return service, GpuMemory(before, free_gpu_memory(settings.device) or 0)
+
+
+def _end_with_supervisor(folder: Path) -> None:
+    supervisor = multiprocessing.parent_process()
+    assert supervisor
+    supervisor.join()
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
+class _WorkerServer(Server):
+    def __init__(
+        self, service: Service, connections: socket.socket, reports: Connection, gpu_memory: GpuMemory | None
+    ) -> None:
+        super().__init__(service)
+        self._connections, self._reports, self._gpu_memory = connections, reports, gpu_memory
+        self._adopting: set[asyncio.Task[object]] = set()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._connections.setblocking(False)
+        asyncio.get_running_loop().add_reader(self._connections, self._adopt_connections)
+        self._report()
+
+    async def reload(self) -> None:
+        await super().reload()
+        self._report()
+
+    def interrupt(self) -> None:
+        """Ctrl-C reaches the supervisor too, which decides."""
+
+    def stop(self) -> None:
+        super().stop()
+        with suppress(OSError):
+            self._connections.shutdown(socket.SHUT_RD)  # what was sent still arrives; the rest goes to other workers
+
+    def _report(self) -> None:
+        artifacts = {name: model.loaded.artifact_id for name, model in self.service.models.items()}
+        self._reports.send(Report(artifacts, describe(self.service), self._gpu_memory))
+
+    def _adopt_connections(self) -> None:
+        loop = asyncio.get_running_loop()
+        with suppress(BlockingIOError):
+            while True:
+                message, descriptors, _, _ = socket.recv_fds(self._connections, 1, 1)
+                if not message:  # the supervisor's way to say "stop"
+                    loop.remove_reader(self._connections)
+                    return self.stop()
+                for descriptor in descriptors:  # none if this process may open no more files
+                    connection = socket.socket(fileno=descriptor)
+                    connection.set_inheritable(False)
+                    task = loop.create_task(loop.connect_accepted_socket(self._protocol, connection))
+                    self._adopting.add(task)
+                    task.add_done_callback(self._adopting.discard)
+
+    def _protocol(self) -> IgnoreUpgrades:
+        return IgnoreUpgrades(self.config, self.server_state, self.lifespan.state)

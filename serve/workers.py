@@ -1,0 +1,104 @@
+"""The set of workers: starting them, and replacing one that dies."""
+
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from prometheus_client.multiprocess import mark_process_dead
+
+from bplat.errors import BplatError
+from bplat.machine import usable_cores
+from bplat.serve.limits import SharedLimits
+from bplat.serve.logs import log
+from bplat.serve.settings import Settings
+from bplat.serve.worker import Report, WorkerPlan
+from bplat.serve.worker_process import WorkerProcess
+
+LONGEST_RETRY_SECONDS = 30
+
+
+class Workers:
+    """The first starts alone: it builds any engine, finds any mistake once, and shows what a GPU has room for."""
+
+    def __init__(
+        self, settings: Settings, count: int, limits: SharedLimits, folder: Path, close_inherited: Callable[[], None]
+    ) -> None:
+        self.count, self.living = count, list[WorkerProcess]()
+        self.started = False  # whether all have been ready
+        self._settings, self._limits, self._folder, self._close_inherited = settings, limits, folder, close_inherited
+        self._due = {0: 0.0}  # when to start each missing worker, on time.monotonic's clock
+        self._first_report: Report | None = None
+        self._retry_seconds = 1
+
+    def start_due(self) -> None:
+        for index in [index for index, due in self._due.items() if due <= time.monotonic()]:
+            del self._due[index]
+            threads = max(1, (self._settings.threads or usable_cores()) // self.count)
+            settings = replace(self._settings, threads=threads)
+            plan = WorkerPlan(index, settings, self._limits, self._folder, first=self._first_report is None)
+            self.living.append(WorkerProcess(plan, self._close_in_child))
+
+    def send_signal(self, number: int) -> None:
+        for worker in self.living:
+            worker.send_signal(number)
+
+    def on_ready(self, worker: WorkerProcess) -> None:
+        assert worker.report
+        if self._first_report is None:
+            self._after_first(worker, worker.report)
+        elif self.started:
+            self._after_replacement(worker, worker.report)
+        self.started = self.started or sum(each.report is not None for each in self.living) == self.count
+
+    def remove(self, worker: WorkerProcess) -> int:
+        """Clear up after one that has ended. Returns its exit status, which is negative for a signal."""
+        worker.process.join()
+        worker.close()
+        self.living.remove(worker)
+        self._limits.forget(worker.index)
+        mark_process_dead(worker.process.pid, str(self._folder))
+        return worker.process.exitcode or 0
+
+    def replace(self, worker: WorkerProcess, status: int) -> None:
+        """Raises the cause if it never became ready, and the service cannot go on without it."""
+        which = {"worker": worker.index, "pid": worker.process.pid, "status": status}
+        if worker.report:
+            log("a worker ended: starting another", "warning", **which)
+            self._due[worker.index] = 0
+            return
+        cause = worker.failure or BplatError(f"a worker ended as it started, with status {status}")
+        if not self.started or not any(each.report for each in self.living):
+            raise cause
+        log("a worker failed to start: trying again", "error", **which, cause=str(cause), seconds=self._retry_seconds)
+        self._due[worker.index] = time.monotonic() + self._retry_seconds
+        self._retry_seconds = min(2 * self._retry_seconds, LONGEST_RETRY_SECONDS)
+
+    def _after_first(self, worker: WorkerProcess, report: Report) -> None:
+        self._first_report = report
+        # Later workers are told the names, in case a file with another name in its card is rolled out.
+        named = zip(self._settings.models, report.artifacts, strict=True)
+        self._settings = replace(self._settings, models=tuple(replace(source, name=name) for source, name in named))
+        if report.gpu_memory and report.gpu_memory.workers < self.count:
+            log(
+                f"the GPU's free memory holds {report.gpu_memory.workers} of {self.count} workers"
+            )
+            self.count = report.gpu_memory.workers
+            worker.process.kill()  # it starts again with its larger share of the cores
+            self.remove(worker)
+        self._due = dict.fromkeys(range(len(self.living), self.count), 0.0)
+
+    def _after_replacement(self, worker: WorkerProcess, report: Report) -> None:
+        self._retry_seconds = 1
+        log("a worker is ready", worker=worker.index, pid=worker.process.pid)
+        behind = [other for other in self.living if other.report and other.report.artifacts != report.artifacts]
+        if behind:
+            log("a model's file has changed since the other workers loaded it: reloading them to match", "warning")
+        for other in behind:
+            other.send_signal(signal.SIGHUP)
+
+    def _close_in_child(self) -> None:
+        self._close_inherited()
+        for worker in self.living:
+            worker.close()
