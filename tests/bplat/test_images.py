@@ -1,7 +1,5 @@
 import hashlib
 import io
-import struct
-import zlib
 
 import numpy as np
 import pillow_heif
@@ -14,25 +12,16 @@ from bplat.errors import ImageError, ImageTooLargeError, UnsupportedImageError
 from bplat.images.decode import memory_needed, open_image
 from bplat.images.drawn import drawn_images
 from bplat.images.fit import PADDING, to_input
-from tests.pictures import encode
+from tests.pictures import encode, png
 
 pillow_heif.register_heif_opener()
 CORNERS = np.array([[(250, 0, 0), (0, 250, 0)], [(0, 0, 250), (128, 128, 128)]], np.uint8)
 PICTURE = Image.fromarray(CORNERS.repeat(32, 0).repeat(32, 1))
-FORMS = ["JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF"]
+FORMS = ["JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF", "PPM"]
 
 
 def corners(data):
     return to_input(data, 16, "squash")[4::8, 4::8].astype(int)
-
-
-def png(width, height, depth, colour_type, row, **chunks):
-    header = struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0)
-    parts = {"IHDR": header, **chunks, "IDAT": zlib.compress(b"\0" + row), "IEND": b""}
-    tagged = [name.encode() + data for name, data in parts.items()]
-    return b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(part) - 4) + part + struct.pack(">I", zlib.crc32(part)) for part in tagged
-    )
 
 
 @pytest.mark.parametrize(
@@ -104,7 +93,7 @@ def test_a_truncated_file_is_damaged_not_unsupported(form):
         corners(data[: len(data) // 2])
 
 
-@pytest.mark.parametrize("form", ["EPS", "PPM", "ICO", "PDF"])
+@pytest.mark.parametrize("form", ["EPS", "TGA", "ICO", "PDF"])
 def test_other_formats_are_refused(form):
     with pytest.raises(UnsupportedImageError):
         corners(encode(PICTURE, form))

@@ -1,0 +1,45 @@
+"""The formats that are accepted, and whether a file that fails is unsupported or damaged."""
+
+import re
+from functools import cache
+from importlib.util import find_spec
+
+from bplat.errors import ImageError, UnsupportedImageError, first_line
+from bplat.images import jpeg, tiff
+
+ACCEPTED = "JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP, TIFF, PPM or PGM"
+SIGNATURES = (jpeg.SIGNATURE, b"\x89PNG", b"GIF8", *tiff.SIGNATURES)
+BRANDS = (b"WEBP", b"avif", b"avis")  # at byte 8
+HEIF_BRANDS = (b"heic", b"heix", b"mif1")
+# How Pillow and libheif say that they lack a feature.
+NOT_IMPLEMENTED = re.compile("unsupported|not (yet )?supported|unknown raw mode|not available", re.IGNORECASE)
+
+
+@cache
+def accepted_formats() -> list[str]:
+    """Naming them keeps out the rest, such as EPS, which Pillow would hand to Ghostscript."""
+    formats = ["JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM"]
+    if find_spec("pillow_heif"):  # training clusters often lack it
+        import pillow_heif
+
+        pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False, decode_threads=1)
+        formats.append("HEIF")
+    return formats
+
+
+def unopened_error(data: bytes) -> ImageError:
+    """Pillow says only that it cannot identify a file, whether the file is foreign, unusual or broken."""
+    if kind := tiff.describe(data) or jpeg.describe_unsupported(data):
+        return UnsupportedImageError(f"unsupported kind of image: {kind}")
+    if data[8:12] in HEIF_BRANDS and "HEIF" not in accepted_formats():
+        return UnsupportedImageError("HEIC is unsupported here: install pillow-heif")
+    if data.startswith(SIGNATURES) or data[8:12] in BRANDS + HEIF_BRANDS:
+        return ImageError("the image is truncated or damaged: its header cannot be read")
+    return UnsupportedImageError(f"not an image in an accepted format ({ACCEPTED})")
+
+
+def decoding_error(error: Exception) -> ImageError:
+    cause = first_line(error)
+    if NOT_IMPLEMENTED.search(cause):
+        return UnsupportedImageError(f"unsupported kind of image: {cause}")
+    return ImageError(f"the image is truncated or damaged: {cause}")

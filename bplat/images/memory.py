@@ -1,0 +1,61 @@
+"""What decoding an image will take, from its header. `python -m benchmarks.decode_memory` checks these figures."""
+
+from PIL import Image
+
+from bplat.images import jpeg, tiff
+
+PIXEL_BYTES = 4  # as Pillow holds RGB
+PADDING = 16  # pixels; decoders work in whole blocks, which counts in a picture that is very thin
+BLOCK_FORMATS = ("WEBP", "AVIF", "HEIF")
+BLOCK_PADDING = 128  # the same for those formats
+# For each pixel of the longer side: the resampling weights, Pillow's row pointers, and the decoder's row buffers.
+BYTES_ALONG_A_SIDE = 128
+METADATA_COPIES = 6  # a PNG's text is held as bytes and as a string of up to four bytes a character
+
+
+def memory_needed(image: Image.Image) -> int:
+    """An upper estimate, in bytes, of what `as_seen` and `fit` will hold at once for an image from `open_image`."""
+    metadata = METADATA_COPIES * image.info["metadata_bytes"]
+    return _decoding_bytes(image) + _resizing_bytes(image) + metadata
+
+
+def _decoding_bytes(image: Image.Image) -> int:
+    width, height = image.size
+    pixels, file_bytes = width * height, image.info["file_bytes"]
+    if image.format in jpeg.FORMATS:
+        return 3 * PIXEL_BYTES * pixels + _jpeg_extra_bytes(image)
+    if image.format in BLOCK_FORMATS:  # their libraries decode whole frames of their own first
+        return 18 * (width + BLOCK_PADDING) * (height + BLOCK_PADDING) + file_bytes
+    if image.format == "TIFF":
+        return 16 * pixels + tiff.buffer_bytes(image) + file_bytes
+    if image.format == "PPM" or image.mode.startswith(("I", "F")):
+        return 16 * pixels + 2 * file_bytes
+    is_converted = image.has_transparency_data or image.mode != "RGB"
+    return (PIXEL_BYTES + (5 if is_converted else 0)) * pixels + _finishing_bytes(image)
+
+
+def _finishing_bytes(image: Image.Image) -> int:
+    """The reduced picture is converted to sRGB and then turned upright."""
+    factor = _reduction(image)
+    return 2 * PIXEL_BYTES * (image.width // factor + 1) * (image.height // factor + 1)
+
+
+def _reduction(image: Image.Image) -> int:
+    return max(1, min(image.size) // (2 * image.info["needed_side"]))
+
+
+def _jpeg_extra_bytes(image: Image.Image) -> int:
+    width, height = image.info["stored_size"]
+    stored, several_scans = (width + PADDING) * (height + PADDING), not image.info["single_scan"]
+    # With several scans, libjpeg keeps every coefficient at full scale.
+    extra = 2 * len(image.getbands()) * stored if several_scans else 0
+    if image.info["unterminated"]:  # it is checked on copies, which for several scans are decoded at full scale
+        extra += 4 * image.info["file_bytes"] + (PIXEL_BYTES * stored if several_scans else 0)
+    return extra
+
+
+def _resizing_bytes(image: Image.Image) -> int:
+    """Resizing goes one direction at a time, so it holds an image of the longer side by the input's size."""
+    size, longer = image.info["needed_side"], max(image.size)
+    reduced = longer // _reduction(image) + 1
+    return PIXEL_BYTES * size * (reduced + 4 * size) + BYTES_ALONG_A_SIDE * max(image.info["stored_size"])
