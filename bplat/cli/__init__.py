@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from bplat import __version__
-from bplat.cli import bench, classify, engine, evaluate, explain, export, serve, train
+from bplat.cli import bench, classify, data, engine, evaluate, explain, export, serve, train
 from bplat.errors import BplatError
 from bplat.progress import printable
 
@@ -22,6 +22,7 @@ EXTRA_OF = {
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command(context_settings={"auto_envvar_prefix": "BPLAT"})(serve.serve)
 app.command()(classify.classify)
+app.command()(data.data)
 app.command()(train.train)
 app.command("eval")(evaluate.evaluate)
 app.command()(export.export)

@@ -21,4 +21,4 @@ def read_cifar(name: str) -> Dataset:
         for number, (image, label) in enumerate(images):
             image.save(encoded := io.BytesIO(), "BMP")
             splits[split].append(spool.add(f"{split}#{number}", images.classes[label], encoded.getvalue()))
-    return Dataset(name, images.classes, splits)
+    return Dataset(name, images.classes, splits, "downloaded by torchvision")

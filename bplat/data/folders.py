@@ -1,78 +1,156 @@
-"""Class folders, with or without train, val and test above them."""
+"""Class folders, with or without train, val and test above or below them."""
 
-import mimetypes
 import os
-from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from bplat.data.samples import SPLIT_NAMES, Dataset, Sample, class_name, ordered
-from bplat.errors import BplatError
-from bplat.progress import warn
-
-SUFFIXES = {"", ".apng", ".avif", ".heic", ".heif", ".hif", ".jfif", ".mpo", ".webp"}  # beyond what mimetypes knows
-CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__", "Icon\r", "LICENSE", "README"}
-SORTED_UP_TO = 10_000  # entries of one folder; a larger one is streamed in the file system's order
+from bplat.data.files import OTHER_PICTURE_SUFFIXES, all_files, entries_of, is_image_name, suffix_of
+from bplat.data.findings import Findings
+from bplat.data.names import FILLER, class_name, is_split_name, split_of
+from bplat.data.samples import Sample
 
 
-def read_folders(root: Path) -> Dataset:
-    folders = _subfolders(root)
-    names = [SPLIT_NAMES.get(folder.name.lower()) for folder in folders]
-    # "train" may also be a class, beside "bus" and "car": a split has class folders inside it.
-    if any(name and _subfolders(folder) for name, folder in zip(names, folders, strict=True)):
-        splits: dict[str, list[Sample]] = {}
-        for name, folder in zip(names, folders, strict=True):
-            if name and (_subfolders(folder) or name == "train"):
-                splits.setdefault(name, []).extend(_read_classes(folder, root))
+@dataclass
+class Survey:
+    """A folder's images as its subfolders label them."""
+
+    root: Path
+    found: Findings = field(default_factory=Findings)
+    has_split_folders: bool = False
+    other_files: list[str] = field(default_factory=list)  # label files are among these
+
+    def add(self, files: list[str], split: str, label: str) -> int:
+        """Sort files into images and the rest, and return the number of images."""
+        images = 0
+        for file in sorted(files):
+            name, suffix = os.path.relpath(file, self.root), suffix_of(file)
+            if not suffix and not Path(file).exists():
+                self.found.warnings.append(f"{name} is a link that leads nowhere: is a drive not mounted?")
+            elif is_image_name(file) and (suffix or label):
+                self.found.splits[split].append(Sample(name, label, file))
+                images += 1
+            elif suffix in OTHER_PICTURE_SUFFIXES:
+                self.found.skipped[f"their format ({suffix}) is not supported"].append(name)
             else:
-                warn(f"ignoring {folder}: {'it has no class folders' if name else 'it is not train, val or test'}")
+                self.other_files.append(file)
+        return images
+
+
+def survey_folders(root: Path) -> Survey:
+    survey, top = Survey(root), root
+    while inner := _wrapped(top):  # as an archive unpacks
+        survey.add(_loose_files(top), "train", "")
+        top = inner
+    folders = _subfolders(top)
+    if _are_splits(folders):
+        survey.found.layout, survey.has_split_folders = "class folders inside split folders", True
+        _read_splits(survey, top)
+    elif len(folders) > 1 and all(_holds_only_splits(folder) for folder in folders):
+        survey.found.layout, survey.has_split_folders = "split folders inside class folders", True
+        survey.add(_loose_files(top), "train", "")
+        for folder in folders:
+            survey.add(_loose_files(folder), "train", "")
+            for inner in _subfolders(folder):
+                _read_class(survey, inner, split_of(inner.name) or "train", folder.name)
     else:
-        splits = {"train": _read_classes(root, root)}
-    first = splits.get("train") or [sample for samples in splits.values() for sample in samples]
-    return Dataset(root.resolve().name, ordered(sample.label for sample in first), splits)
+        survey.found.layout = "class folders"
+        _read_classes(survey, top, "train")
+    if top != root:
+        survey.found.layout += f", under {top.relative_to(root)}"
+    return survey
 
 
-def image_files(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Every file under `folder` that is named like an image. Links are followed, but not in circles."""
-    real = os.path.realpath(folder)
-    if real in above:
+def _read_splits(survey: Survey, top: Path) -> None:
+    stray = _loose_files(top)
+    by_split: dict[str, list[str]] = {}
+    for folder in _subfolders(top):
+        if split := split_of(folder.name):
+            by_split.setdefault(split, []).append(folder.name)
+            # Such as seg_train/seg_train/CLASS, or train/images/CLASS.
+            while (inner := _wrapped(folder)) and (split_of(inner.name) or FILLER.fullmatch(inner.name.lower())):
+                survey.add(_loose_files(folder), split, "")
+                folder = inner
+            _read_classes(survey, folder, split)
+        else:
+            stray += all_files(str(folder))
+    survey.add(stray, "", "")
+    if outside := survey.found.splits.pop("", []):
+        survey.found.skipped["they are not under train, val or test"] = [sample.name for sample in outside]
+    for split, names in by_split.items():
+        if len(names) > 1:
+            survey.found.warnings.append(f"the folders {' and '.join(names)} are read together as the {split} split")
+
+
+def _read_classes(survey: Survey, folder: Path, split: str) -> None:
+    survey.add(_loose_files(folder), split, "")
+    classes = _subfolders(folder)
+    if not classes and split == "train":
+        survey.found.errors.append(
+            f"{folder} has no class folders and no label file: put each class's images in a folder named after it, "
+            "or list them in a CSV file of path and label"
+        )
+    for path in classes:
+        _read_class(survey, path, split, path.name)
+
+
+def _read_class(survey: Survey, folder: Path, split: str, name: str) -> None:
+    files = list(all_files(str(folder)))
+    if survey.add(files, split, class_name(name)):
         return
-    for entry in _entries(folder):
-        if entry.name.startswith(".") or entry.name in CLUTTER:
-            continue
-        if entry.is_dir():
-            yield from image_files(entry.path, above | {real})
-        elif _named_like_an_image(entry.name) and (entry.is_file() or entry.is_symlink()):
-            yield entry.path
+    suffixes = sorted({suffix_of(file) for file in files} - {""})
+    problem = f"the class folder {folder} has no images"
+    if suffixes:
+        problem += f" in a supported format, only {', '.join(suffixes[:5])} files"
+    if split == "train":
+        survey.found.errors.append(f"{problem}: add some or remove it")
+    else:
+        survey.found.warnings.append(problem)
 
 
-def _named_like_an_image(name: str) -> bool:
-    suffix = os.path.splitext(name)[1].lower()  # noqa: PTH122
-    return suffix in SUFFIXES or mimetypes.types_map.get(suffix, "").startswith("image/")
+def _are_splits(folders: list[Path]) -> bool:
+    """Names alone cannot tell, because "train" may be a class beside "bus" and "car"."""
+    named = [folder for folder in folders if split_of(folder.name)]
+    others = [folder for folder in folders if folder not in named]
+    plain = {split_of(folder.name) for folder in named if is_split_name(folder.name)}
+    has_classes = any(_subfolders(folder) for folder in named)
+    if len(plain) > 1 and (has_classes or len(others) <= 2 * len(plain)):
+        return True
+    if not has_classes:  # "seg_train" and "seg_test" alone are splits, and "valid" and "invalid" are classes
+        return bool(named) and not others
+    if len(others) < len(named) or (plain and len(others) == 1):
+        return True
+    return _image_count(named) > _image_count(others)
 
 
-def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        first = [entry for _, entry in zip(range(SORTED_UP_TO), entries, strict=False)]
-        yield from sorted(first, key=lambda entry: entry.name)
-        yield from entries
+def _holds_only_splits(folder: Path) -> bool:
+    inner = _subfolders(folder)
+    return bool(inner) and all(is_split_name(path.name) for path in inner) and not _has_loose_images(folder)
+
+
+def _wrapped(folder: Path) -> Path | None:
+    """The one folder that `folder` holds, if that is neither a class nor a split, and only holds more folders."""
+    inner = _subfolders(folder)
+    if len(inner) != 1 or _has_loose_images(folder) or not _subfolders(inner[0]):
+        return None
+    if folder.resolve().is_relative_to(inner[0].resolve()):  # a link back up
+        return None
+    is_split = is_split_name(inner[0].name) and split_of(inner[0].name) != split_of(folder.name)
+    is_class = _has_loose_images(inner[0]) and len(_subfolders(inner[0])) < 2
+    return None if is_split or is_class else inner[0]
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return sorted(
-        path
-        for path in folder.iterdir()
-        if path.is_dir() and not path.name.startswith(".") and path.name not in CLUTTER
-    )
+    return sorted(Path(entry.path) for entry in entries_of(str(folder)) if entry.is_dir())
 
 
-def _read_classes(folder: Path, root: Path) -> list[Sample]:
-    classes = _subfolders(folder)
-    if not classes:
-        raise BplatError(f"{folder} has no class folders: put each class's images in a folder named after it")
-    samples = []
-    for path in classes:
-        files, label = sorted(image_files(str(path))), class_name(path.name)
-        if not files:
-            raise BplatError(f"the class folder {path} has no images: add some or remove it")
-        samples += [Sample(os.path.relpath(file, root), label, file) for file in files]
-    return samples
+def _loose_files(folder: Path) -> list[str]:
+    entries = entries_of(str(folder))
+    return [entry.path for entry in entries if entry.is_file() or (entry.is_symlink() and not entry.is_dir())]
+
+
+def _has_loose_images(folder: Path) -> bool:
+    return any(suffix_of(file) and is_image_name(file) for file in _loose_files(folder))
+
+
+def _image_count(folders: list[Path]) -> int:
+    return sum(is_image_name(file) for folder in folders for file in all_files(str(folder)))

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from bplat.card import Resize
 from bplat.data.samples import Sample, digest
 from bplat.errors import ImageError
+from bplat.images.decode import open_image
+from bplat.images.depth import is_deep
 from bplat.images.fit import to_input
 from bplat.parallel import map_ahead
 from bplat.progress import track, warn
@@ -19,20 +21,38 @@ class Loaded:
     sample: Sample
     pixels: NDArray[np.uint8]
     digest: str  # of the file
+    content: str  # the digest of the pixels, so that a picture saved twice is recognised
+    deep: bool  # whether the file has more than 8 bits a channel
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    sample: Sample
+    error: ImageError | OSError
+
+    def __str__(self) -> str:
+        return f"{self.sample.name}: {self.error.strerror if isinstance(self.error, OSError) else self.error}"
 
 
 def load(samples: Sequence[Sample], size: int, resize: Resize, description: str) -> Iterator[Loaded]:
-    def attempt(sample: Sample) -> Loaded | str:
+    for result in try_loading(samples, size, resize, description):
+        if isinstance(result, Loaded):
+            yield result
+        else:
+            warn(f"skipping {result}")
+
+
+def try_loading(
+    samples: Sequence[Sample], size: int, resize: Resize, description: str
+) -> Iterator[Loaded | Unreadable]:
+    def attempt(sample: Sample) -> Loaded | Unreadable:
         try:
             data = sample.read()
-            return Loaded(sample, to_input(data, size, resize), digest(data))
-        except ImageError as error:
-            return f"skipping {sample.name}: {error}"
-        except OSError as error:
-            return f"skipping {sample.name}: {error.strerror}"
+            image = open_image(data, size)
+            deep = is_deep(image)
+            pixels = to_input(image, size, resize)
+        except (ImageError, OSError) as error:
+            return Unreadable(sample, error)
+        return Loaded(sample, pixels, digest(data), digest(pixels.tobytes()), deep)
 
-    for result in track(map_ahead(attempt, samples), description, len(samples)):
-        if isinstance(result, str):
-            warn(result)
-        else:
-            yield result
+    return track(map_ahead(attempt, samples), description, len(samples))

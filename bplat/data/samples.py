@@ -2,22 +2,10 @@
 
 import atexit
 import hashlib
-import re
 import tempfile
-import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-
-SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,29 +29,25 @@ class Dataset:
     name: str
     classes: list[str]
     splits: dict[str, list[Sample]]  # of train, val and test; data without splits is all "train"
+    layout: str = ""  # what was recognised, in words
+    columns: dict[str, str] = field(default_factory=dict)  # the titles of the path, label and split columns
+    skipped: dict[str, list[str]] = field(default_factory=dict)  # the names of the images left out, by reason
+    other_files: dict[str, int] = field(default_factory=dict)  # how many files are not images, by suffix
+    warnings: list[str] = field(default_factory=list)
 
 
 class Spool:
     """Images from a container with no cheap random access, copied into a temporary file instead of into memory."""
 
     def __init__(self) -> None:
-        self._file = tempfile.NamedTemporaryFile(prefix="bplat-", buffering=0)  # noqa: SIM115
+        self._file = tempfile.NamedTemporaryFile(prefix="bplat-")  # noqa: SIM115
         atexit.register(self._file.close)
 
     def add(self, name: str, label: str, data: bytes) -> Sample:
         start = self._file.tell()
         self._file.write(data)
+        self._file.flush()
         return Sample(name, label, self._file.name, start, len(data))
-
-
-def class_name(text: str) -> str:
-    """macOS stores accents decomposed, and a class must keep its name from one machine to the next."""
-    return unicodedata.normalize("NFC", text.strip().encode(errors="replace").decode())
-
-
-def ordered(names: Iterable[str]) -> list[str]:
-    """Distinct names in natural order: 2 before 10."""
-    return sorted(set(names), key=lambda name: (re.sub(r"\d+", lambda run: run[0].zfill(20), name), name))
 
 
 def digest(data: bytes) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bplat.card import Card
-from bplat.data.folders import image_files
+from bplat.data.files import image_files
 from bplat.errors import ImageError
 from bplat.images.fit import to_input
 from bplat.parallel import batched, map_ahead

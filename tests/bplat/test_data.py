@@ -15,7 +15,6 @@ from torchvision.datasets import cifar
 from bplat import BplatError
 from bplat.data.sources import open_dataset
 from bplat.data.split import hold_out
-from bplat.evaluation import scores
 from bplat.images.fit import to_input
 from tests.pictures import drawn_png, write_classes
 
@@ -118,9 +117,3 @@ def test_a_split_is_seeded_keeps_copies_together_and_leaves_every_class_in_train
 def test_a_split_takes_the_same_share_of_each_class():
     labels = ["a"] * 100 + ["b"] * 20
     assert Counter(labels[i] for i in hold_out(labels, list(map(str, range(120))), 0)) == {"a": 20, "b": 4}
-
-
-def test_scores_expose_a_model_that_only_knows_the_largest_class():
-    result = scores(np.array([[90, 0], [10, 0]]), ["common", "rare"])
-    assert (result.top1, result.balanced, result.largest_class) == (0.9, 0.5, 0.9)
-    assert [(row.precision, row.recall) for row in result.classes] == [(0.9, 1.0), (None, 0.0)]

@@ -1,0 +1,95 @@
+"""What only the pixels show: unreadable files, copies across splits, and 16-bit images that come out black."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from bplat.card import Resize
+from bplat.data.findings import count_of, skip_warnings
+from bplat.data.loading import Loaded, Unreadable, try_loading
+from bplat.data.samples import Dataset, Sample, digest
+from bplat.errors import ImageTooLargeError, UnsupportedImageError
+from bplat.images.fit import PADDING
+from bplat.parallel import map_ahead
+from bplat.progress import warn
+
+NEARLY_BLACK = 32  # of 255, for an image's brightest pixel; 12-bit values in a 16-bit file reach 16
+LISTED = 20  # unreadable files that get a line each; the rest are only counted
+REASONS = {
+    UnsupportedImageError: "their format is not supported",
+    ImageTooLargeError: "they are too large",
+    FileNotFoundError: "their files are missing",
+    OSError: "their files cannot be opened",
+    Exception: "they are damaged",
+}
+
+
+class Inspection:
+    """Loads a data set's splits and takes notes on the way, so that nothing is decoded twice."""
+
+    def __init__(self, *, quiet: bool = False) -> None:
+        self.counts: dict[str, Counter[str]] = {}  # of the readable images, by split and class
+        self.skipped: dict[str, list[str]] = defaultdict(list)  # the names of the others, by reason
+        self._lines_left = 0 if quiet else LISTED
+        self._contents: dict[str, list[tuple[str, str]]] = {}  # each image's name and content, by split
+        self._training_files: set[str] = set()
+        self._deep = 0
+        self._dark: list[str] = []
+
+    def load(
+        self, split: str, samples: Sequence[Sample], size: int, resize: Resize, description: str
+    ) -> Iterator[Loaded]:
+        self.counts[split], self._contents[split] = Counter(), []
+        for item in try_loading(samples, size, resize, description):
+            if isinstance(item, Loaded):
+                self._note(split, item, resize)
+                yield item
+            else:
+                self._skip(item)
+
+    def warnings(self, dataset: Dataset) -> list[str]:
+        """A split that was not loaded is compared with the training images by its files' bytes."""
+        lines = skip_warnings(self.skipped)
+        for split in ("val", "test"):
+            if copies := self._copies(split, dataset.splits.get(split, [])):
+                lines.append(
+                    f"the {split} split has {count_of(copies)} that are also training images: "
+                    "such copies flatter its score"
+                )
+        if self._dark and len(self._dark) >= self._deep / 2:
+            lines.append(
+                f"{count_of(self._dark)} of 16 bits or more use so little of their range that they come out nearly "
+                "black: rescale them to fill it"
+            )
+        return lines
+
+    def _note(self, split: str, item: Loaded, resize: Resize) -> None:
+        self.counts[split][item.sample.label] += 1
+        self._contents[split].append((item.sample.name, item.content))
+        if split == "train":
+            self._training_files.add(item.digest)
+        if item.deep:
+            self._deep += 1
+            picture = item.pixels[(item.pixels != PADDING).any(-1)] if resize == "pad" else item.pixels
+            if picture.max(initial=0) <= NEARLY_BLACK:
+                self._dark.append(item.sample.name)
+
+    def _skip(self, item: Unreadable) -> None:
+        reason = next(reason for kind, reason in REASONS.items() if isinstance(item.error, kind))
+        self.skipped[reason].append(item.sample.name)
+        if self._lines_left:
+            self._lines_left -= 1
+            warn(f"skipping {item}")
+
+    def _copies(self, split: str, samples: list[Sample]) -> list[str]:
+        if split in self._contents:
+            trained_on = {content for _, content in self._contents.get("train", [])}
+            return [name for name, content in self._contents[split] if content in trained_on]
+        digests = map_ahead(_file_digest, samples)
+        return [sample.name for sample, found in zip(samples, digests, strict=True) if found in self._training_files]
+
+
+def _file_digest(sample: Sample) -> str:
+    with suppress(OSError):
+        return digest(sample.read())
+    return ""
