@@ -1,0 +1,43 @@
+"""Every figure that `bplat eval` and the training report give."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bplat.card import Card
+from bplat.evaluation.accuracy import Scores, class_counts, scores
+from bplat.evaluation.answers import Answer, ConfusedPair, most_confused
+from bplat.evaluation.confidence import CutOff, calibration_error, cut_offs
+
+
+@dataclass(frozen=True)
+class Evaluation(Scores):
+    """Its fields are the keys of `bplat eval --json`."""
+
+    model: str
+    split: str
+    mistakes: int
+    most_confused: list[ConfusedPair]
+    temperature: float | None
+    calibration_error: float
+    cut_offs: list[CutOff]
+
+
+def summarise(answers: Sequence[Answer], card: Card, split: str) -> Evaluation:
+    indices = {name: index for index, name in enumerate(card.classes)}
+    labels = np.array([indices[answer.sample.label] for answer in answers])
+    predicted = np.array([indices[answer.predicted] for answer in answers])
+    confidence = np.array([answer.score for answer in answers])
+    right = labels == predicted
+    accuracy = scores(class_counts(labels, predicted, len(card.classes)), card.classes)
+    return Evaluation(
+        **vars(accuracy),
+        model=card.name,
+        split=split,
+        mistakes=int((~right).sum()),
+        most_confused=most_confused(answers),
+        temperature=card.temperature,
+        calibration_error=calibration_error(confidence, right),
+        cut_offs=cut_offs(confidence, right),
+    )

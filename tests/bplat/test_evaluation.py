@@ -1,0 +1,166 @@
+import csv
+import json
+import tracemalloc
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from bplat import BplatError, Classifier
+from bplat.data.samples import Sample
+from bplat.evaluation import class_counts, evaluate, interval, scores
+from bplat.evaluation.answers import Answer, answer_for, write_mistakes
+from bplat.evaluation.confidence import calibration_error, cut_offs
+from bplat.evaluation.summary import summarise
+from bplat.evaluation.text import as_text
+from tests.pictures import CAT, drawn_png
+
+
+@pytest.fixture(scope="module")
+def classifier():
+    return Classifier(device="cpu", threads=1)
+
+
+@pytest.fixture
+def pets():
+    """One cat under its own label, and under "dog" the same cat and a file that is no image."""
+    for name, content in {"cat/a.jpg": CAT.read_bytes(), "dog/b.jpg": CAT.read_bytes(), "dog/c.jpg": b"x"}.items():
+        Path("pets", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("pets", name).write_bytes(content)
+    return "pets"
+
+
+def read_rows(path):
+    with Path(path).open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize(
+    ("right", "total", "expected"),  # the first four are the examples of Newcombe, Statistics in Medicine, 1998
+    [
+        (81, 263, (0.2553, 0.3662)),
+        (15, 148, (0.0624, 0.1605)),
+        (0, 20, (0, 0.1611)),
+        (1, 29, (0.0061, 0.1718)),
+        (20, 20, (0.8389, 1)),
+        (0, 0, (0, 1)),
+    ],
+)
+def test_intervals_are_wilsons(right, total, expected):
+    assert interval(right, total) == pytest.approx(expected, abs=1e-4)
+
+
+def test_scores_expose_a_model_that_only_knows_the_largest_class():
+    labels = np.repeat([0, 1], [90, 10])
+    result = scores(class_counts(labels, np.zeros_like(labels), 3), ["common", "rare", "absent"])
+    assert (result.top1, result.balanced, result.largest_class) == (0.9, 0.5, 0.9)
+    assert [(row.precision, row.recall) for row in result.classes] == [(0.9, 1), (None, 0), (None, None)]
+
+
+@pytest.mark.parametrize(
+    ("images", "recalls"), [([24] * 5, [0.7] * 5), ([900, 15], [0.99, 0.5]), ([1] * 300, [0.9] * 300)]
+)
+def test_the_balanced_interval_holds_the_truth_nineteen_times_in_twenty(images, recalls):
+    generator, held = np.random.default_rng(0), []
+    for _ in range(400):
+        right = generator.binomial(images, recalls)
+        low, high = scores(np.stack([right, images, images]), ["a"] * len(images)).balanced_interval
+        held.append(low <= np.mean(recalls) <= high)
+    assert 0.92 <= np.mean(held) <= 0.99
+
+
+def test_calibration_error_is_the_mean_gap_and_gaps_of_opposite_sign_do_not_cancel():
+    confidence = np.repeat([1.0, 0.5], 10)
+    right = np.concatenate([np.arange(10) < 8, np.arange(10) < 7])
+    assert calibration_error(confidence, right) == pytest.approx(0.2)
+
+
+def test_a_cut_off_keeps_the_share_that_it_states_and_its_precision_holds_on_new_images():
+    generator = np.random.default_rng(0)
+    confidence = generator.beta(2, 0.4, (2, 20_000))
+    right = generator.random(confidence.shape) < confidence
+    for cut_off in cut_offs(confidence[0], right[0]):
+        assert cut_off.kept == (confidence[0] >= cut_off.min_score).mean()
+        on_new_images = right[1][confidence[1] >= cut_off.min_score].mean()
+        assert cut_off.precision <= on_new_images <= cut_off.precision + 0.01
+
+
+def test_too_few_images_are_told_apart_from_a_precision_that_is_out_of_reach():
+    def statuses(right):
+        return [cut_off.status for cut_off in cut_offs(np.full(len(right), 0.9), right)]
+
+    assert statuses(np.ones(10, bool)) == ["too few images to tell"] * 3
+    assert statuses(np.ones(100, bool)) == ["reached", "reached", "too few images to tell"]
+    assert statuses(np.arange(2000) % 2 == 0) == ["not reached"] * 3
+
+
+def test_scores_are_those_of_the_cards_temperature(classifier):
+    card = replace(classifier.card, classes=["a", "b"], temperature=2.0)
+    answer = answer_for(Sample("x", "a", "x"), np.array([0, 2 * np.log(3)], np.float32), card)
+    assert (answer.predicted, answer.score, answer.right) == ("b", 0.75, False)
+
+
+def test_memory_does_not_grow_with_the_square_of_the_class_count(classifier):
+    card = replace(classifier.card, classes=[str(index) for index in range(10_000)])
+    answers = [Answer(Sample("x", str(index), "x"), str(index // 2 * 2), 0.5) for index in range(10_000)]
+    tracemalloc.start()
+    result = summarise(answers, card, "val")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (result.top1, result.mistakes) == (0.5, 5000)
+    assert peak < 20e6  # a matrix of counts would take 800 MB
+
+
+def test_the_mistakes_are_listed_most_confident_first_and_stay_text_in_a_spreadsheet():
+    answers = [
+        Answer(Sample('a,"b".png', "猫", ""), "-dog", 0.6),
+        Answer(Sample("right.png", "猫", ""), "猫", 0.99),
+        Answer(Sample("=SUM(1)\udcff.png", "@x", ""), "猫", 0.9),
+    ]
+    write_mistakes(Path("m.csv"), answers)
+    assert Path("m.csv").read_bytes().startswith(b"\xef\xbb\xbf")
+    assert read_rows("m.csv") == [
+        {"file": "'=SUM(1)\\udcff.png", "label": "'@x", "predicted": "猫", "score": "0.9"},
+        {"file": 'a,"b".png', "label": "猫", "predicted": "'-dog", "score": "0.6"},
+    ]
+
+
+def test_the_text_gives_each_cut_off_and_the_most_confused_pairs(classifier):
+    right = [Answer(Sample("x", "cat", ""), "cat", 0.95)] * 80
+    wrong = [Answer(Sample("x", "cat", ""), "dog", 0.4)] * 15 + [Answer(Sample("x", "dog", ""), "cat", 0.6)] * 5
+    text = as_text(summarise(right + wrong, classifier.card, "test"))
+    assert "top-1: 80.00% (71.12 to 86.66)" in text
+    assert "mistakes: 20, most often\n    15  cat taken for dog\n     5  dog taken for cat" in text
+    assert "95% precision: min_score 0.601 keeps 80.0% of the images\n99% precision: too few images to tell" in text
+
+
+def test_eval_keeps_its_released_keys_and_writes_the_mistakes_that_classify_would_make(cli, pets, classifier):
+    outcome = cli("eval", "--data", pets, "--json", "--mistakes", "out/wrong.csv", "--threads", 1)
+    result = json.loads(outcome.out)
+    released = {"split": "all", "top1": 0.5, "balanced": 0.5, "largest_class": 0.5, "images": 2}
+    assert result.items() >= (released | {"model": "bplat-n-cifar10", "mistakes": 1}).items()
+    assert result["classes"][3].items() >= {"label": "cat", "images": 1, "predicted": 2, "precision": 0.5}.items()
+    assert result["top1_interval"] == list(interval(1, 2))
+    (row,) = read_rows("out/wrong.csv")
+    assert (Path(row["file"]).name, row["label"], row["predicted"]) == ("b.jpg", "dog", "cat")
+    assert float(row["score"]) == pytest.approx(classifier.classify(CAT)[0].score, abs=1e-4)
+
+
+def test_python_gives_the_commands_result_and_refuses_what_it_refuses(pets):
+    assert evaluate(None, Path(pets), split="all", threads=1).top1 == 0.5
+    with pytest.raises(BplatError, match="unknown split 'valid'"):
+        evaluate(None, pets, split="valid")
+    Path(pets, "teapot").mkdir()
+    Path(pets, "teapot/a.png").write_bytes(drawn_png(1))
+    with pytest.raises(BplatError, match="lacks: teapot"):
+        evaluate(None, pets, threads=1)
+
+
+@pytest.mark.parametrize("target", ["pets.csv", "pets/cat/a.jpg"])
+def test_the_mistakes_never_replace_the_data(cli, pets, target):
+    labels = "path,label\npets/cat/a.jpg,cat\npets/dog/b.jpg,dog\n"
+    Path("pets.csv").write_text(labels)
+    outcome = cli("eval", "--data", "pets.csv", "--mistakes", target, "--threads", 1)
+    assert outcome.code == 1 and f"cannot write {target}" in outcome.err
+    assert Path("pets.csv").read_text() == labels
