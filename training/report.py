@@ -1,118 +1,101 @@
-"""A run's one-page HTML report, about the checkpoint that it kept."""
+"""A run's one-page HTML report and its list of mistakes, about the checkpoint that it kept."""
 
-import base64
-import io
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import numpy as np
-import torch
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
-from PIL import Image
-from torch import Tensor, nn
-from torchvision.utils import make_grid
+from numpy.typing import NDArray
+from torch import nn
 
-from bplat.evaluation import confusion_matrix, scores
+from bplat.card import Card
+from bplat.data.loading import Loaded, load
+from bplat.data.samples import Sample
+from bplat.evaluation.accuracy import with_interval
+from bplat.evaluation.answers import Answer, answer_for, mistakes_among, write_mistakes
+from bplat.evaluation.summary import summarise
 from bplat.files import write_atomically
-from bplat.model.checkpoint import load_checkpoint
-from bplat.model.routing import Router
-from bplat.training.batches import Batches
-from bplat.training.loop import predict
-from bplat.training.run_folder import RunFolder
-from bplat.training.splits import Split, Splits
+from bplat.training import report_figures as figures
+from bplat.training.report_advice import History, advice
 
-MISTAKES = 24
-TRAINING_SAMPLE = 1000  # images scored when there is no validation split
-LABELLED_UP_TO = 30  # classes in the confusion matrix
+MISTAKES_FILE = "mistakes.csv"
+MISTAKES_SHOWN = 24
+MATRIX_CLASSES = 30
+USAGE_IMAGES = 64
 
 
-def write_report(folder: RunFolder, splits: Splits, batches: Batches, history: list[dict[str, float]]) -> None:
-    model, card = load_checkpoint(folder.model)
-    model.to(batches.processes.device)
-    split = splits.val or splits.train
-    indices = torch.arange(len(split))[:: 1 if splits.val else max(1, len(split) // TRAINING_SAMPLE)]
-    confidence, answers = predict(model, split, indices).softmax(1).max(1)
-    labels = split.labels[indices]
-    confusion = confusion_matrix(labels.numpy(), answers.numpy(), len(card.classes))
+@dataclass(frozen=True)
+class MatrixRow:
+    label: str
+    counts: list[int]  # for each class of the matrix, the images of `label` that were given that answer
+    other: int  # those given a class that is not in the matrix
 
-    wrong = (answers != labels).nonzero()[:, 0]
-    mistakes = [
-        {
-            "picture": _png(Image.fromarray(split.pixels(indices[[i]])[0].numpy())),
-            "name": split.samples[int(indices[i])].name,
-            "truth": card.classes[labels[i]],
-            "answer": card.classes[answers[i]],
-            "confidence": float(confidence[i]),
-        }
-        for i in wrong[confidence[wrong].argsort(descending=True)][:MISTAKES].tolist()
-    ]
+
+def write_run_report(
+    path: Path,
+    model: nn.Module,
+    card: Card,
+    samples: Sequence[Sample],
+    logits: Iterable[NDArray[np.float32]],
+    history: History,
+    *,
+    validated: bool,
+    augmented: NDArray[np.uint8] | None = None,
+) -> None:
+    """`logits` has a row for each of `samples`, which are validation images if `validated`, else training images."""
+    answers = [answer_for(sample, row, card) for sample, row in zip(samples, logits, strict=True)]
+    write_mistakes(path.with_name(MISTAKES_FILE), answers)
+    result = summarise(answers, card, "val" if validated else "train")
+
+    def inputs(chosen: Sequence[Sample]) -> Iterable[Loaded]:
+        return load(chosen, card.size, card.resize, "writing the report")
+
+    shown = {mistake.sample: mistake for mistake in mistakes_among(answers)[:MISTAKES_SHOWN]}
+    spread = samples[:: max(1, len(samples) // USAGE_IMAGES)]
     template = jinja2.Template(Path(__file__).with_name("report.html").read_text("utf-8"), autoescape=True)
     page = template.render(
         card=card,
-        validated=splits.val is not None,
-        scores=scores(confusion, card.classes),
-        curves=_png(_curves(history)),
-        inputs=_png(_input_sheet(batches)),
-        confusion=_png(_confusion(confusion, card.classes)),
-        mistakes=mistakes,
-        usage=_cluster_usage(model, split, indices[:: max(1, len(indices) // 64)]),
+        result=result,
+        validated=validated,
+        with_interval=with_interval,
+        advice=advice(result, card, history, validated=validated),
+        weakest_first=sorted(result.classes, key=lambda row: (row.recall is None, row.recall)),
+        matrix=confusion_matrix(answers, card.classes),
+        mistakes=[(shown[item.sample], figures.picture(item.pixels)) for item in inputs(list(shown))],
+        mistakes_file=MISTAKES_FILE,
+        curves=figures.curves(history),
+        augmented=[] if augmented is None else [figures.picture(pixels) for pixels in augmented[:32]],
+        usage=figures.cluster_usage(model, card, (item.pixels for item in inputs(spread))),
     )
-    write_atomically(folder.report, page.encode(errors="replace"))
+    write_atomically(path, page.encode(errors="replace"))
 
 
-def _png(picture: Figure | Image.Image) -> str:
-    save: Any = picture.savefig if isinstance(picture, Figure) else picture.save
-    save(file := io.BytesIO(), format="png")
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+def confusion_matrix(answers: Sequence[Answer], classes: Sequence[str]) -> list[MatrixRow]:
+    """Of all the classes if they are few, else of those in the commonest mistakes."""
+    counts = Counter((answer.sample.label, answer.predicted) for answer in answers)
+    if len(classes) > MATRIX_CLASSES:
+        confused = (name for pair, _ in counts.most_common() if pair[0] != pair[1] for name in pair)
+        classes = list(dict.fromkeys(confused))[:MATRIX_CLASSES]
+    images = Counter(answer.sample.label for answer in answers)
+    rows = []
+    for label in classes:
+        row = [counts[label, predicted] for predicted in classes]
+        rows.append(MatrixRow(label, row, images[label] - sum(row)))
+    return rows
 
 
-def _curves(history: list[dict[str, float]]) -> Figure:
-    titles = {"loss": "training loss", "val_top1": "validation top-1", "lr": "learning rate at the epoch's end"}
-    shown = [name for name in titles if name in history[0]]
-    figure = Figure(figsize=(10, 2.8), layout="constrained")
-    for axes, name in zip(figure.subplots(1, len(shown)), shown, strict=True):
-        axes.plot([row["epoch"] for row in history], [row[name] for row in history], marker=".")
-        axes.set(title=titles[name], xlabel="epoch")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    return figure
+def write_report(folder: Any, splits: Any, batches: Any, history: History) -> None:
+    """The earlier call, until the run has moved to `write_run_report`."""
+    import torch
 
+    from bplat.model.checkpoint import load_checkpoint
+    from bplat.training.loop import predict
 
-def _input_sheet(batches: Batches) -> Image.Image:
-    card = batches.split.card
-    images = next(batches.from_step(0))[0][:32].cpu()
-    images = images * torch.tensor(card.std)[:, None, None] + torch.tensor(card.mean)[:, None, None]
-    return Image.fromarray((make_grid(images, pad_value=1).clamp(0, 1) * 255).byte().permute(1, 2, 0).numpy())
-
-
-def _confusion(counts: np.ndarray, classes: list[str]) -> Figure:
-    figure = Figure(figsize=(6.5, 6), layout="constrained")
-    axes, shares = figure.subplots(), counts / counts.sum(1, keepdims=True).clip(1)
-    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-    axes.set(xlabel="answer", ylabel="true class")
-    if len(classes) <= LABELLED_UP_TO:
-        names = [name[:24] for name in classes]
-        axes.set_xticks(range(len(names)), names, rotation=45, ha="right", parse_math=False)
-        axes.set_yticks(range(len(names)), names, parse_math=False)
-        for row, column in zip(*counts.nonzero(), strict=True):
-            colour = "white" if shares[row, column] > 0.5 else "black"
-            axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, size=8)
-    return figure
-
-
-def _cluster_usage(model: nn.Module, split: Split, indices: Tensor) -> list[dict[str, Any]]:
-    """For each layer: the share of tokens nearest to each head's centroids, and of queries that no cluster picked."""
-    seen: dict[Router, list[tuple[Tensor, Tensor]]] = {m: [] for m in model.modules() if isinstance(m, Router)}
-
-    def record(router: Router, inputs: tuple[Tensor], picks: Tensor) -> None:
-        cosines = router.cosines(inputs[0])
-        nearest = nn.functional.one_hot(cosines.argmax(-2), cosines.shape[-2]).float().mean((1, 3))
-        unpicked = torch.ones_like(cosines[:, 0, :, 0]).scatter(-1, picks[:, 0].flatten(-2), 0)
-        seen[router].append((nearest, unpicked))
-
-    for router in seen:
-        router.register_forward_hook(record)
-    predict(model, split, indices)
-    layers = [map(torch.cat, zip(*records, strict=True)) for records in seen.values()]
-    return [{"heads": nearest.mean(0).tolist(), "unpicked": float(unpicked.mean())} for nearest, unpicked in layers]
+    model, card = load_checkpoint(folder.model)
+    split = splits.val or splits.train
+    step = 1 if splits.val else max(1, len(split) // 1000)
+    logits = predict(model, split, torch.arange(len(split))[::step]).numpy()
+    write_run_report(folder.report, model, card, split.samples[::step], logits, history, validated=bool(splits.val))

@@ -1,0 +1,104 @@
+"""The training report, read in Chromium."""
+
+import csv
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+from bplat.data.samples import Sample
+from bplat.evaluation.answers import Answer
+from bplat.evaluation.summary import summarise
+from bplat.training.report import write_run_report
+from bplat.training.report_advice import advice, still_rising
+from tests.pictures import drawn_png
+
+pytest_plugins = ["tests.browser"]
+
+LONG = "Abnormal wear on the inner race of the bearing, "
+NAMES = ["柴犬", "قطة", "<b>$x^$", f"{LONG}left", f"{LONG}right"]
+
+
+def history_of(top1):
+    return [{"epoch": n + 1, "loss": 1 / (n + 1), "lr": 1e-3, "val_top1": value} for n, value in enumerate(top1)]
+
+
+def open_report(page, bundled, classes, pairs, *, history=(), validated=True):
+    """`pairs` holds each image's true class and answer. Later images get more confident answers."""
+    model, card = bundled
+    Path("picture.png").write_bytes(drawn_png(1))
+    samples = [Sample(f"{n}.png", classes[label], "picture.png") for n, (label, _) in enumerate(pairs)]
+    logits = ((np.arange(len(classes)) == answer) * np.float32(5 + n / 50) for n, (_, answer) in enumerate(pairs))
+    path = Path("report.html").resolve()
+    card = replace(card, classes=classes, temperature=None)
+    write_run_report(path, model, card, samples, logits, history, validated=validated)
+    page.goto(path.as_uri())
+
+
+def test_it_opens_with_the_verdict_and_counts_and_lists_every_mistake(page, bundled):
+    pairs = [(3, 4)] * 40 + [(0, 1)] * 15 + [(n % 5, n % 5) for n in range(145)]
+    open_report(page, bundled, NAMES, pairs, history=history_of([0.4, 0.5, 0.6, 0.725]))
+    headline = page.locator(".headline")
+    expect(headline).to_have_text("72.5% top-1 accuracy, with a 95% interval of 65.9% to 78.2%")
+    expect(headline).to_be_in_viewport()
+    expect(page.locator("#verdict")).to_contain_text("train for longer. --epochs 8")
+
+    expect(page.locator("#mistakes h2").first).to_have_text("55 mistakes")
+    expect(page.locator("#mistakes")).to_contain_text("the 24 most confident")
+    expect(page.locator("#mistakes figure")).to_have_count(24)
+    with Path(page.locator("#mistakes a").get_attribute("href")).open(encoding="utf-8-sig") as file:
+        assert [row["file"] for row in csv.DictReader(file)] == [f"{n}.png" for n in reversed(range(55))]
+
+    expect(page.locator("#pairs td")).to_have_text([NAMES[3], NAMES[4], "40", NAMES[0], NAMES[1], "15"])
+    expect(page.locator("#matrix th[scope=row]")).to_have_text(NAMES)
+    expect(page.locator("#matrix tbody tr").first.locator("td")).to_have_text(["29", "15", "", "", ""])
+    expect(page.locator("#confidence")).to_contain_text("too few images to tell")
+    expect(page.locator("#usage tr")).to_have_count(7)
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    assert not any(module._forward_hooks for module in bundled[0].modules())
+
+
+def test_with_many_classes_the_matrix_names_those_that_are_confused(page, bundled):
+    classes = [f"種類{number}" for number in range(1000)]
+    pairs = [(900, 901)] * 3 + [(900, 5)] + [(n, n + 1) for n in range(100, 140) for _ in range(2)]
+    open_report(page, bundled, classes, pairs)
+    rows = page.locator("#matrix tbody tr")
+    expect(rows).to_have_count(30)
+    expect(rows.first.locator("th, td")).to_have_text(["種類900", "", "3", *[""] * 28, "1"])
+    expect(page.locator("#classes tr")).to_have_count(1001)
+
+
+def test_a_score_on_training_images_is_called_flattering_and_gets_no_cut_offs(page, bundled):
+    open_report(page, bundled, NAMES, [(0, 0), (1, 1)], validated=False)
+    expect(page.locator("#verdict")).to_contain_text("flatters the model")
+    expect(page.locator("#mistakes")).to_have_text("0 mistakes")
+    expect(page.locator("#confidence")).to_have_count(0)
+
+
+@pytest.mark.parametrize(
+    ("top1", "rising"),
+    [([], False), ([0.5], False), ([0.3, 0.5, 0.6, 0.7], True), ([0.3, 0.5, 0.6, 0.7, 0.72, 0.7, 0.69, 0.73], False)],
+)
+def test_a_run_is_still_rising_only_if_its_last_quarter_beats_the_one_before(top1, rising):
+    assert still_rising(history_of(top1)) is rising
+
+
+def test_the_advice_fits_the_run(bundled):
+    def advised(right_of_each, **training):
+        card = replace(bundled[1], training=replace(bundled[1].training, **training))
+        answers = [
+            Answer(Sample("", label, ""), label if n < right else "ship", 0.9)
+            for label, right in zip(("cat", "dog"), right_of_each, strict=True)
+            for n in range(100)
+        ]
+        steps = advice(summarise(answers, card, "val"), card, [], validated=True)
+        return " ".join(f"{step.text} {step.command}" for step in steps)
+
+    assert "--pretrained" in advised((70, 70), images=500)
+    assert "--pretrained" not in advised((70, 70), images=500, teacher="dinov2")
+    assert "--pretrained" not in advised((70, 70), images=50_000)
+    assert "below the rest: dog." in advised((95, 50))
+    assert "not clearly better" in advised((50, 55))
+    assert advised((100, 100), images=500).startswith("When the score is good enough")
