@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
+from bplat.cli.data import LabelColumn, PathColumn
 from bplat.cli.options import DATA_HELP, Backend, Device, Json, Model, Threads
 
 
@@ -18,6 +19,8 @@ def evaluate(
         Option(help="auto: test, else val, else the images that training held out, else all."),
     ] = "auto",
     mistakes: Annotated[Path | None, Option(metavar="FILE.csv", help="List every wrong answer in this file.")] = None,
+    label_column: LabelColumn = None,
+    path_column: PathColumn = None,
     as_json: Json = False,
     backend: Backend = "auto",
     device: Device = "auto",
@@ -28,6 +31,14 @@ def evaluate(
     from bplat.evaluation.text import as_text
 
     result = evaluation.evaluate(
-        model, data, split=split, mistakes=mistakes, backend=backend, device=device, threads=threads
+        model,
+        data,
+        split=split,
+        mistakes=mistakes,
+        label_column=label_column,
+        path_column=path_column,
+        backend=backend,
+        device=device,
+        threads=threads,
     )
     print(json.dumps(asdict(result)) if as_json else as_text(result))

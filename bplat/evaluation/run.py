@@ -28,6 +28,8 @@ def evaluate(
     *,
     split: str = "auto",
     mistakes: str | PathLike[str] | None = None,
+    label_column: str | None = None,
+    path_column: str | None = None,
     backend: str = "auto",
     device: str = "auto",
     threads: int | None = None,
@@ -38,13 +40,14 @@ def evaluate(
     """
     if split not in SPLITS:
         raise BplatError(f"unknown split {split!r}: use {', '.join(SPLITS)}")
-    dataset = open_dataset(Path(data), need_train=split in ("val", "train", "all"))
     if mistakes is not None:
         _check_target(Path(mistakes), Path(data))
+    need_train = split in ("val", "train", "all")
+    dataset = open_dataset(Path(data), need_train=need_train, label_column=label_column, path_column=path_column)
     with load_model(model, backend, device, threads) as loaded:
         chosen = for_scoring(dataset, loaded.card, split)
-        if chosen.split == "train":
-            warn("these are training images, so the score flatters the model")
+        for line in chosen.warnings:
+            warn(line)
         answers = _answers(loaded, chosen.samples)
     if mistakes is not None:
         write_mistakes(Path(mistakes), answers)

@@ -164,3 +164,9 @@ def test_the_mistakes_never_replace_the_data(cli, pets, target):
     outcome = cli("eval", "--data", "pets.csv", "--mistakes", target, "--threads", 1)
     assert outcome.code == 1 and f"cannot write {target}" in outcome.err
     assert Path("pets.csv").read_text() == labels
+
+
+def test_eval_reads_the_columns_that_it_is_told_to(cli, pets):
+    Path("pets.csv").write_text("shot,guess,truth\npets/cat/a.jpg,dog,cat\n")
+    columns = ["--path-column", "shot", "--label-column", "truth"]
+    assert "top-1: 100.00% (20.65 to 100.00)" in cli("eval", "--data", "pets.csv", *columns, "--threads", 1).out
