@@ -13,8 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from bplat.card import Card, Training
 from bplat.data.inspection import Inspection
 from bplat.data.names import split_of
+from bplat.data.released import as_first_read
+from bplat.data.samples import digest, fingerprint
 from bplat.data.sources import open_dataset, unlabelled_samples
 from bplat.data.summary import short_summary, summarise
 from tests.pictures import drawn_png, encode
@@ -466,3 +469,19 @@ def test_every_row_is_kept_or_counted(tmp_path_factory, rows):
     kept = [sample.name for samples in dataset.splits.values() for sample in samples]
     skipped = [name for names in dataset.skipped.values() for name in names]
     assert Counter(kept + skipped) == Counter(f"{n}.png" for n in range(len(rows)))
+
+
+@pytest.mark.parametrize("began_with", [TRAIN, ALL])
+def test_a_released_run_finds_the_files_that_it_began_with(began_with):
+    """Version 0.1 read neither of the two added files, and took every row of such a table for training."""
+    added = "a.ppm,cat,train\nb.jpg,cat,train\n"
+    build([FOLDERS, table("d/x.csv", "path,label,subset\n", LINE + ",{s}", footer=added)])
+    write("d/a.ppm", encode(Image.new("RGB", (8, 8)), "PPM"))
+    write("d/b.jpg", encode(Image.new("RGB", (8, 8)), "JPEG", progressive=True)[:-2])
+    files = [picture(row) for row in fields(began_with)]
+    training = Training("x", len(files), 1, {}, fingerprint(map(digest, files)))
+    card = Card("x", "bplat_n", {}, 8, "squash", [0] * 3, [1] * 3, CLASSES, True, training=training)
+    assert [sample.read() for sample in as_first_read(open_dataset("d/x.csv"), card).splits["train"]] == files
+    write("d/img/cat/0.png", drawn_png(0))
+    changed = open_dataset("d/x.csv")
+    assert as_first_read(changed, card) is changed
