@@ -1,15 +1,76 @@
-// Calls to the service. The API key is kept only for as long as the page is open.
+// Calls to the service, with every failure put into plain words. URLs are relative, so a path prefix works.
 
-const form = document.querySelector("#key");
-let key = "";
+import { $, FileError } from "./dom.js";
+
+const TIMEOUT_MS = 15_000;
+const SLOW_UPLOAD_BYTES_PER_MS = 100; // a large picture gets the time that it needs on a slow link
+
+let key = ""; // kept only for as long as the page is open
 let asking = null;
 
-function askForKey(wrong) {
+/** GET `path`, or POST `file` to it. Resolves to the reply's JSON. */
+export async function call(path, parameters = {}, file = null) {
+  for (;;) {
+    const sentKey = key;
+    const { status, json } = await send(withQuery(path, parameters), file);
+    if (status === 200 && json) return json;
+    if (status !== 401 || !json) throw failure(status, json?.error);
+    if (key === sentKey) await askForKey();
+  }
+}
+
+/** The command that classifies a picture from `source`: a file's name, or a URL. */
+export function curlLine(source, parameters) {
+  const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+  const curl = key ? 'curl -H "Authorization: Bearer $BPLAT_API_KEY"' : "curl";
+  const target = quote(new URL(withQuery("classify", parameters), location).href);
+  if (source instanceof URL) return `curl -s ${quote(source.href)} | ${curl} --data-binary @- ${target}`;
+  return `${curl} --data-binary ${quote(`@./${source}`)} ${target}`;
+}
+
+function withQuery(path, parameters) {
+  const query = new URLSearchParams(parameters).toString();
+  return query ? `${path}?${query}` : path;
+}
+
+async function send(url, file) {
+  const timeout = new AbortController();
+  const timer = setTimeout(() => timeout.abort(), TIMEOUT_MS + (file?.size ?? 0) / SLOW_UPLOAD_BYTES_PER_MS);
+  const request = { headers: key ? { Authorization: `Bearer ${key}` } : {}, signal: timeout.signal, cache: "no-store" };
+  if (file) {
+    // As a form, since a raw body that starts with "{" would be read as JSON.
+    Object.assign(request, { method: "POST", body: new FormData() });
+    request.body.set("file", file, "picture");
+  }
+  try {
+    const reply = await fetch(url, request);
+    const isJson = reply.headers.get("Content-Type")?.includes("json");
+    return { status: reply.status, json: isJson ? await reply.json() : null };
+  } catch {
+    if (timeout.signal.aborted) throw new Error("The service did not answer in time.");
+    throw new Error("The service cannot be reached. Check that it is running.");
+  } finally {
+    clearTimeout(timer);
+  }
+}
+
+/** `detail` is the service's own message. A reply from a proxy has none. */
+function failure(status, detail) {
+  if (status === 413) return new FileError(`This picture is too large${detail ? `: ${detail}` : " to send"}.`);
+  if (status === 429) return new Error("The service is busy. Try again in a moment.");
+  if (status > 501) return new Error("The service is not answering. It may be restarting, so try again in a moment.");
+  if (typeof detail !== "string") return new Error("The request did not get through to the service.");
+  if (status === 400) return new FileError("This picture is damaged or incomplete.");
+  if (status === 404) return new Error("The service no longer has this model.");
+  if (status === 415) return new FileError(`This file is ${detail}.`);
+  return new Error(`The service could not answer: ${detail}.`);
+}
+
+function askForKey() {
   asking ??= new Promise((resolve) => {
-    const input = form.querySelector("input");
-    form.querySelector("label").firstChild.textContent = wrong
-      ? "That API key was refused. Try another "
-      : "This service needs an API key ";
+    const form = $("#key");
+    const input = $("input", form);
+    $("span", form).textContent = key ? "That API key was refused. Try another." : "This service needs an API key.";
     form.hidden = false;
     input.value = "";
     input.focus();
@@ -22,25 +83,4 @@ function askForKey(wrong) {
     };
   });
   return asking;
-}
-
-export async function call(path, body) {
-  for (;;) {
-    const headers = key ? { Authorization: `Bearer ${key}` } : {};
-    const reply = await fetch(path, { method: body ? "POST" : "GET", body, headers }).catch(() => {
-      throw new Error("the service cannot be reached");
-    });
-    if (reply.status !== 401) {
-      const answer = await reply.json().catch(() => ({ error: `the service answered ${reply.status}` }));
-      if (answer.error) throw new Error(answer.error);
-      return answer;
-    }
-    await askForKey(Boolean(key));
-  }
-}
-
-export function curlLine(filename) {
-  const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-  const authorization = key ? ' -H "Authorization: Bearer $BPLAT_API_KEY"' : "";
-  return `curl${authorization} --data-binary ${quote(`@./${filename}`)} ${quote(new URL("classify", location).href)}`;
 }

@@ -1,61 +1,63 @@
-// The page: the model's facts, taking pictures in, and their classes. Names and labels are only ever set as text.
+// The page's entry point: it takes pictures in, and gives each a card.
 
-import { call, curlLine } from "./api.js";
-import { showPicture } from "./picture.js";
+import { Card } from "./card.js";
+import { $ } from "./dom.js";
+import { droppedPictures } from "./folders.js";
+import { refreshHeader } from "./header.js";
 
-const $ = (selector, root = document) => root.querySelector(selector);
-const element = (tag, properties) => Object.assign(document.createElement(tag), properties);
+const MAX_PICTURES = 50; // at a time
+const SAMPLE = new URL("page/sample.jpg", location);
+const cards = [];
 
-function warn(target, text) {
-  target.textContent = text;
-  target.hidden = false;
+function tell(text) {
+  Object.assign($("#intake"), { textContent: text, hidden: !text });
 }
 
-async function describeModel() {
-  const { name, inputs, classes, parameters: facts } = await call("model");
-  const [, height, width] = inputs[0].shape;
-  $("#name").textContent = name;
-  $("#facts").textContent = `${width}×${height} px input · ${facts.backend} on ${facts.device} · ${facts.precision}`;
-  $("#classes summary").textContent = `${classes.length} classes`;
-  $("#classes p").textContent = classes.join(", ");
-  Object.assign($("#classes"), { hidden: false, open: classes.length <= 20 });
-  $("#untrained").hidden = facts.trained;
+function add(pictures) {
+  if (!pictures.length) return;
+  const tooMany = pictures.length > MAX_PICTURES;
+  tell(tooMany ? `Only the first ${MAX_PICTURES} pictures are shown. For more, use the command bplat classify.` : "");
+  const added = pictures.slice(0, MAX_PICTURES).map((picture) => new Card(picture));
+  cards.unshift(...added);
+  $("#results").prepend(...added.map((card) => card.article));
+  classifyInTurn(added);
+  added[0].reveal();
 }
 
-async function classify(article, file) {
-  try {
-    const { predictions } = await call("classify", file);
-    for (const { label, score } of predictions) {
-      const row = $("ol", article).appendChild(element("li"));
-      row.append(
-        element("span", { textContent: label }),
-        element("span", { textContent: `${(100 * score).toFixed(1)}%` }),
-        element("progress", { value: score, ariaHidden: "true" }),
-      );
-    }
-    await showPicture(article, file);
-  } catch (error) {
-    $(".picture", article).hidden = true;
-    warn($(".warning", article), `Not classified: ${error.message}.`);
-  }
-  $("pre", article).textContent = curlLine(file.name);
+function addFiles(files) {
+  add([...files].map((file) => ({ file, name: file.name })));
 }
 
-async function take(files) {
-  const articles = files.map((file) => {
-    const article = $("#result").content.firstElementChild.cloneNode(true);
-    $("h2", article).textContent = file.name;
-    return article;
-  });
-  $("#results").prepend(...articles);
-  for (const [index, file] of files.entries()) await classify(articles[index], file);
+/** One at a time, so that a folder does not fill the service's queue. */
+async function classifyInTurn(waiting) {
+  for (const card of waiting) card.wait();
+  for (const card of waiting) await card.classify();
+}
+
+async function addDropped(transfer) {
+  if (!transfer.files.length) return tell("That was not a file. Save the picture first, or copy it and paste it here.");
+  const pictures = await droppedPictures(transfer, MAX_PICTURES + 1).catch(() => null);
+  if (!pictures) return tell("That folder cannot be read. Open it, and drop the pictures themselves.");
+  if (!pictures.length) return tell("That folder has no pictures in it.");
+  add(pictures);
+}
+
+async function addSample() {
+  const reply = await fetch(SAMPLE).catch(() => null);
+  if (!reply?.ok) return tell("The sample could not be fetched. Check that the service is running.");
+  add([{ file: await reply.blob(), name: "sample.jpg", url: SAMPLE }]);
 }
 
 $("#files").onchange = ({ target }) => {
-  take([...target.files]);
+  addFiles(target.files);
   target.value = "";
 };
-document.addEventListener("paste", (event) => take([...event.clipboardData.files]));
+$("#sample").onclick = addSample;
+$("#choice select").onchange = () => {
+  refreshHeader();
+  classifyInTurn([...cards]);
+};
+document.addEventListener("paste", (event) => addFiles(event.clipboardData.files));
 document.addEventListener("dragover", (event) => {
   event.preventDefault();
   document.body.classList.add("dragging");
@@ -64,6 +66,7 @@ document.addEventListener("dragleave", () => document.body.classList.remove("dra
 document.addEventListener("drop", (event) => {
   event.preventDefault();
   document.body.classList.remove("dragging");
-  take([...event.dataTransfer.files]);
+  addDropped(event.dataTransfer);
 });
-describeModel().catch((error) => warn($("#problem"), `The model's details are missing: ${error.message}.`));
+window.addEventListener("focus", refreshHeader);
+refreshHeader();

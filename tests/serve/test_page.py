@@ -1,95 +1,199 @@
-"""The web page, in Chromium."""
+"""The web page, in Chromium: pictures in, answers and errors out."""
 
-from dataclasses import replace
+import signal
+import subprocess
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from bplat.export.exporter import to_graph
-from tests.models import TINY, lively
 from tests.pictures import CAT, drawn_png
-from tests.serve.process import serving, until
+from tests.serve.page_models import variant
+from tests.serve.process import serving
 from tests.tools import program
 
+pytest_plugins = ["tests.browser"]
+
 HOSTILE = "<img src=x onerror=alert(1)>'"
-RECORD_REPLIES = """() => {
-    const json = Response.prototype.json;
-    Response.prototype.json = async function () { return (window.last = await json.call(this)); };
-}"""
-expect.set_options(timeout=30_000)
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium"))
+def upload(page, name, content):
+    page.set_input_files("#files", {"name": name, "mimeType": "application/octet-stream", "buffer": content})
 
 
-@pytest.fixture
-def page(browser):
-    page, faults = browser.new_page(viewport={"width": 360, "height": 740}), []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("request", lambda r: r.url.startswith(("http://127.0.0.1", "data:", "blob:")) or faults.append(r.url))
-    yield page
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
-    page.close()
-    assert faults == []
+def drop(page, path):
+    """As from a file manager: a script's own drop event cannot carry a folder."""
+    devtools = page.context.new_cdp_session(page)
+    data = {"items": [], "files": [str(path.resolve())], "dragOperationsMask": 1}
+    for kind in ("dragEnter", "dragOver", "drop"):
+        devtools.send("Input.dispatchDragEvent", {"type": kind, "x": 100, "y": 300, "data": data})
 
 
-def test_a_chosen_picture_gets_its_classes_and_its_maps_by_mouse_and_keyboard(page, server, eager):
+def test_a_chosen_picture_gets_its_scores_above_the_fold_of_a_phone(page, server):
     page.goto(server.url)
     expect(page.locator("#facts")).to_contain_text("32×32 px input · onnxruntime on cpu")
-    expect(page.locator("#untrained")).to_be_hidden()
+    expect(page.locator("#untrained, #choice").locator("visible=true")).to_have_count(0)
     page.set_input_files("#files", CAT)
-    expect(page.locator("li span:first-child")).to_have_text([p.label for p in eager.classify(CAT)])
-    expect(page.locator("pre")).to_contain_text("--data-binary '@./chelsea.jpg'")
-
-    canvas = page.locator("canvas")
-    plain, box = canvas.evaluate("c => c.toDataURL()"), canvas.bounding_box()
-
-    page.evaluate(RECORD_REPLIES)
-
-    def maps_after(action):
-        page.evaluate("window.last = null")
-        action()
-        return until(lambda: page.evaluate("window.last"))["maps"]
-
-    spot = {"x": box["width"] * 2.5 / 8, "y": box["height"] * 5.5 / 8}
-    assert maps_after(lambda: canvas.click(position=spot))["token"] == 42
-    expect(page.locator(".layer")).to_have_value("4")
-    assert canvas.evaluate("c => c.toDataURL()") != plain
-    assert maps_after(lambda: canvas.press("ArrowUp"))["token"] == 34
-    maps = maps_after(lambda: page.select_option(".head", "1"))
-    assert maps["head"] == 1
-
-    lonely = min(set(range(64)) - {token for cluster in maps["clusters"] for token in cluster["queries"]})
-    canvas.click(position={"x": box["width"] * (lonely % 8 + 0.5) / 8, "y": box["height"] * (lonely // 8 + 0.5) / 8})
-    expect(page.locator(".hint")).to_contain_text("No cluster picked")
+    predictions = server.post("/classify", content=CAT.read_bytes()).json()["predictions"]
+    expect(page.locator("li")).to_have_text([f"{p['label']}{p['score']:.1%}" for p in predictions])
+    expect(page.locator(".inside")).to_be_visible()
+    expect(page.locator("ol")).to_be_in_viewport(ratio=1)
 
 
-@pytest.mark.parametrize(
-    "event", ["DragEvent('drop', {dataTransfer: data})", "ClipboardEvent('paste', {clipboardData: data})"]
-)
-def test_a_dropped_or_pasted_file_that_is_no_image_gets_an_error_in_words(page, server, event):
+def test_the_sample_is_classified_and_its_copied_curl_line_runs(page, server):
+    page.context.grant_permissions(["clipboard-read"])
     page.goto(server.url)
-    script = "const data = new DataTransfer(); data.items.add(new File(['x'], 'notes.txt'));"
-    page.evaluate(f"() => {{ {script} document.dispatchEvent(new {event}); }}")
-    expect(page.locator("article .warning")).to_contain_text("not an image in an accepted format")
+    page.get_by_role("button", name="Try a sample").click()
+    expect(page.get_by_role("heading", name="The same request with curl")).to_be_visible()
+    page.get_by_role("button", name="Copy").click()
+    expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    line = page.evaluate("navigator.clipboard.readText()")
+    environment = {"PATH": str(Path(program("curl")).parent)}
+    reply = subprocess.run(line, shell=True, env=environment, capture_output=True, text=True, check=True).stdout
+    assert f'"label":"{page.locator("li span").first.inner_text()}"' in reply.partition("},")[0]
 
 
-def test_the_page_asks_for_the_key_warns_of_untrained_weights_and_keeps_names_as_text(page):
-    model, card = lively("n", **TINY)
-    Path("m.onnx").write_bytes(to_graph(model, replace(card, classes=[HOSTILE] * 10)).content)
-    with serving("--model", "m.onnx", "--api-key", "secret") as server:
+def test_the_page_works_behind_a_path_prefix(page, server):
+    outside_prefix = []
+
+    def proxy(route):
+        if "/tools/bplat/" not in route.request.url:
+            outside_prefix.append(route.request.url)
+        route.continue_(url=route.request.url.replace("/tools/bplat/", "/"))
+
+    page.route(f"{server.url}/**", proxy)
+    page.goto(f"{server.url}/tools/bplat/")
+    page.click("#sample")
+    expect(page.locator(".legend")).to_contain_text("Cluster 0")
+    expect(page.locator("pre")).to_contain_text(f"{server.url}/tools/bplat/classify")
+    assert page.locator("nav a").evaluate("link => link.href") == f"{server.url}/tools/bplat/docs"
+    assert outside_prefix == []
+
+
+def test_light_and_dark_follow_the_system(page, server):
+    page.goto(server.url)
+    for scheme, is_light in [("light", True), ("dark", False)]:
+        page.emulate_media(color_scheme=scheme)
+        red = "name => getComputedStyle(document.body)[name].match(/\\d+/)[0]"
+        background, text = (int(page.evaluate(red, name)) for name in ("backgroundColor", "color"))
+        assert (background - text if is_light else text - background) > 180
+
+
+@pytest.mark.parametrize("unfamiliar", [True, False])
+def test_an_unfamiliar_picture_is_marked(page, server, unfamiliar):
+    reply = server.post("/classify", content=CAT.read_bytes()).json() | {"unfamiliar": unfamiliar}
+    page.route("**/classify?*", lambda route: route.fulfill(json=reply))
+    page.goto(server.url)
+    page.set_input_files("#files", CAT)
+    expect(page.locator("li")).to_have_count(5)
+    expect(page.get_by_text("Unfamiliar picture")).to_be_visible(visible=unfamiliar)
+
+
+def test_a_file_that_cannot_be_classified_gets_plain_words_and_no_retry(page, server):
+    page.goto(server.url)
+    error = page.locator("article .error").first
+    for content, words in [
+        (b"", "This file is empty."),
+        (b'{"notes": 1}', "This file is not an image in an accepted format (JPEG"),
+        (CAT.read_bytes()[:2000], "This picture is damaged or incomplete."),
+    ]:
+        upload(page, "picture.jpg", content)
+        expect(error).to_contain_text(words)
+        expect(error.locator("button")).to_be_hidden()
+
+
+def test_a_pasted_picture_is_classified(page, server):
+    page.goto(server.url)
+    page.evaluate(
+        """bytes => {
+            const clipboardData = new DataTransfer();
+            clipboardData.items.add(new File([new Uint8Array(bytes)], "image.png"));
+            document.dispatchEvent(new ClipboardEvent("paste", { clipboardData }));
+        }""",
+        list(drawn_png(0)),
+    )
+    expect(page.locator("li")).to_have_count(5)
+
+
+def test_a_dropped_folder_gives_its_pictures_or_says_that_it_has_none(page, server):
+    Path("trip/day 2").mkdir(parents=True)
+    Path("trip/notes.txt").write_text("not a picture")
+    page.goto(server.url)
+    drop(page, Path("trip"))
+    expect(page.locator("#intake")).to_have_text("That folder has no pictures in it.")
+    for name in ("10.PNG", "9.png", "._9.png", "day 2/1.png"):
+        Path("trip", name).write_bytes(drawn_png(1))
+    drop(page, Path("trip"))
+    expect(page.locator("h2")).to_have_text(["trip/9.png", "trip/10.PNG", "trip/day 2/1.png"])
+    expect(page.locator("ol")).to_have_count(3)
+    expect(page.locator("#intake")).to_be_hidden()
+
+
+def test_a_large_folder_is_cut_short_and_says_so(page, server):
+    Path("many").mkdir()
+    for number in range(120):
+        Path(f"many/{number}.png").touch()
+    page.goto(server.url)
+    drop(page, Path("many"))
+    expect(page.locator("#intake")).to_contain_text("Only the first 50 pictures")
+    expect(page.locator("h2")).to_have_text([f"many/{number}.png" for number in range(50)])
+
+
+def test_a_proxys_error_gets_plain_words_and_retry_mends_it(page, server):
+    page.goto(server.url)
+    error = page.locator("article .error").first
+    for status, words in [(413, "too large to send"), (200, "did not get through"), (502, "may be restarting")]:
+        reply = {"status": status, "content_type": "text/html", "body": "<h1>nginx</h1>"}
+        page.route("**/classify?*", lambda route, _, reply=reply: route.fulfill(**reply), times=1)
+        page.set_input_files("#files", CAT)
+        expect(error).to_contain_text(words)
+    error.get_by_role("button", name="Retry").click()
+    expect(page.locator("li")).to_have_count(5)
+    expect(error).to_be_hidden()
+
+
+def test_a_frozen_service_times_out_and_the_page_follows_its_restart_with_another_model(page, tmp_path):
+    page.clock.install()
+    with serving("--threads", 1, "--workers", 1) as first:
+        page.goto(first.url)
+        page.set_input_files("#files", CAT)
+        expect(page.locator(".inside")).to_be_visible()
+        first.process.send_signal(signal.SIGSTOP)
+        with page.expect_request("**/models"):
+            upload(page, "second.png", drawn_png(1))
+        newer, older = page.locator("article").all()
+        expect(newer.get_by_text("Waiting for the service")).to_be_visible()
+        page.clock.fast_forward(20_000)
+        expect(newer.locator(".error")).to_contain_text("did not answer in time")
+        expect(newer.get_by_text("Waiting for the service")).to_be_hidden()
+
+    newer.get_by_role("button", name="Retry").click()
+    expect(newer.locator(".error")).to_contain_text("cannot be reached")
+    digits = variant(tmp_path / "digits.onnx", classes=list("0123456789"))
+    with serving("--model", digits, "--threads", 1, "--port", urlsplit(first.url).port):
+        newer.get_by_role("button", name="Retry").click()
+        expect(newer).to_contain_text("answered by digits")
+        expect(page.locator("h1")).to_have_text("digits")
+        expect(page.locator("#classes span")).to_have_text(list("0123456789"))
+        expect(older).to_contain_text("answered by bplat-n-cifar10")
+        older.get_by_role("button", name="Attention").click()
+        expect(older.locator(".error")).to_contain_text("no longer has this model")
+
+
+def test_the_page_asks_for_the_key_warns_of_untrained_weights_and_keeps_names_as_text(page, tmp_path):
+    model = variant(tmp_path / "m.onnx", classes=[HOSTILE] * 10, trained=False)
+    with serving("--model", model, "--api-key", "secret", "--threads", 1) as server:
         page.goto(server.url)
         for key, prompt in [("wrong", "needs an API key"), ("secret", "was refused")]:
             expect(page.locator("#key")).to_be_visible()
             expect(page.locator("#key")).to_contain_text(prompt)
             page.keyboard.type(f"{key}\n")
         expect(page.locator("#untrained")).to_be_visible()
-        page.set_input_files("#files", {"name": HOSTILE, "mimeType": "image/png", "buffer": drawn_png(1)})
-        expect(page.locator("li span").first).to_have_text(HOSTILE)
-        expect(page.locator("h2")).to_have_text(HOSTILE)
-        expect(page.locator("pre")).to_contain_text("$BPLAT_API_KEY")
-        assert page.locator("img").count() == 0
+        upload(page, HOSTILE, drawn_png(1))
+        for selector in ("li span", "h2", "#classes span"):
+            expect(page.locator(selector).first).to_have_text(HOSTILE)
+        expect(page.locator("pre")).to_contain_text('-H "Authorization: Bearer $BPLAT_API_KEY"')
+        expect(page.locator("pre")).to_contain_text("--data-binary '@./<img src=x onerror=alert(1)>'\\'''")
+        expect(page.locator(".inside")).to_be_visible()
+        assert page.locator("img[src=x]").count() == 0

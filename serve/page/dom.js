@@ -1,0 +1,19 @@
+// Shorthands for the DOM. Names and labels come from users, so they are only ever set as text.
+
+export const $ = (selector, root = document) => root.querySelector(selector);
+
+export function element(tag, properties, ...children) {
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
+}
+
+/** Fill an `.error` notice. It offers Retry unless the fault lies in the file. */
+export function showError(notice, error, retry) {
+  $("span", notice).textContent = error.message;
+  Object.assign($("button", notice), { hidden: error instanceof FileError, onclick: retry });
+  notice.hidden = false;
+}
+
+/** A fault of the file, which trying again cannot mend. */
+export class FileError extends Error {}

@@ -1,0 +1,51 @@
+// The grid of patches in a reply's `maps`. Patches are numbered row by row. An axis is 0 across, and 1 down.
+
+export function placeOf(maps, patch) {
+  return [patch % maps.grid, Math.floor(patch / maps.grid)];
+}
+
+export function patchAt(maps, column, row) {
+  const within = (index) => Math.min(maps.grid - 1, Math.max(0, Math.floor(index)));
+  return within(row) * maps.grid + within(column);
+}
+
+/** The patch at a point of the preview, given in fractions of it. */
+export function patchUnder(maps, point) {
+  const [column, row] = point.map((share, axis) => {
+    const [first, last] = [edge(maps, axis, 0), edge(maps, axis, maps.grid)];
+    return (maps.grid * (share - first)) / (last - first);
+  });
+  return patchAt(maps, column, row);
+}
+
+/** Where a grid line lies, in fractions of the preview. The preview leaves out any padding, which lies past 0 to 1. */
+export function edge(maps, axis, line) {
+  const [start, end] = [Math.max(0, maps.view[axis]), Math.min(1, maps.view[axis + 2])];
+  return (edgeInPicture(maps, axis, line) - start) / (end - start);
+}
+
+/** A point of the patch as /explain takes it, in fractions of the whole picture. Null if the patch is all padding. */
+export function pointIn(maps, patch) {
+  const point = placeOf(maps, patch).map((line, axis) => {
+    const start = Math.max(0, edgeInPicture(maps, axis, line));
+    const end = Math.min(1, edgeInPicture(maps, axis, line + 1));
+    return end - start > 1e-6 ? (start + end) / 2 : null;
+  });
+  return point.includes(null) ? null : point;
+}
+
+/** For each patch, the clusters that picked it as a query: none, one or several. */
+export function clustersByPatch(maps) {
+  const clusters = Array.from({ length: maps.grid ** 2 }, () => []);
+  maps.clusters.forEach(({ queries }, cluster) => queries.forEach((patch) => clusters[patch].push(cluster)));
+  return clusters;
+}
+
+/** The patches that have attention to show. */
+export function clickablePatches(maps) {
+  return clustersByPatch(maps).flatMap((clusters, patch) => (clusters.length && pointIn(maps, patch) ? [patch] : []));
+}
+
+function edgeInPicture({ view, grid }, axis, line) {
+  return view[axis] + ((view[axis + 2] - view[axis]) * line) / grid;
+}
