@@ -1,20 +1,31 @@
 """BPLAT: train, export with static shapes, prove parity, serve."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from bplat.errors import BplatError
 
 if TYPE_CHECKING:
-    from bplat.runtime.classifier import Classifier, Prediction
+    from bplat.evaluation import evaluate
+    from bplat.export.api import export_onnx
+    from bplat.runtime.classifier import Classifier
+    from bplat.runtime.predictions import Prediction
+    from bplat.training.api import train
 
-__all__ = ["BplatError", "Classifier", "Prediction"]
+__all__ = ["BplatError", "Classifier", "Prediction", "evaluate", "export_onnx", "train"]
 __version__ = "0.1.0"
+
+# Each is imported at its first use, so that `import bplat` waits for neither torch nor NumPy.
+_MODULES = {
+    "Classifier": "bplat.runtime.classifier",
+    "Prediction": "bplat.runtime.predictions",
+    "evaluate": "bplat.evaluation",
+    "export_onnx": "bplat.export.api",
+    "train": "bplat.training.api",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, so that `bplat --help` does not wait for NumPy and Pillow.
-    if name in ("Classifier", "Prediction"):
-        from bplat.runtime import classifier
-
-        return getattr(classifier, name)
-    raise AttributeError(f"module 'bplat' has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'bplat' has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name]), name)

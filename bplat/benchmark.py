@@ -7,20 +7,21 @@ from functools import partial
 from importlib import metadata
 
 from bplat.card import Card
-from bplat.errors import UnavailableError, first_line
+from bplat.errors import NoGpuError, UnavailableError, first_line
 from bplat.images.drawn import drawn_images
 from bplat.machine import processor_name
 from bplat.progress import note
 from bplat.runtime.artifact import Artifact
-from bplat.runtime.backend import BackendOptions, Logits, Pixels
-from bplat.runtime.choice import candidates, open_checked
+from bplat.runtime.backend import Pixels
+from bplat.runtime.choice import candidates
 from bplat.runtime.gpu import gpu_name
+from bplat.runtime.loaded import LoadedModel
 from bplat.runtime.selftest import SelfTestError
 from bplat.timing import Spread, race
 
 PACKAGES = ("torch", "onnxruntime", "onnxruntime-gpu", "openvino", "tensorrt-cu13", "tensorrt-rtx")
 
-Contenders = Mapping[str, Callable[[Pixels], Logits]]
+Contenders = Mapping[str, Callable[[Pixels], object]]
 
 
 @dataclass(frozen=True)
@@ -68,13 +69,16 @@ def contenders(artifacts: Sequence[Artifact], device: str, threads: int, max_bat
         for name, place in candidates(artifact, "auto", device):
             for precision in ["fp32", "fp16"] if name == "torch" and place != "cpu" else ["auto"]:
                 try:
-                    backend = open_checked(
-                        artifact, name, BackendOptions(place, threads, max_batch, precision=precision)
+                    model = LoadedModel(
+                        artifact, backend=name, device=place, threads=threads, precision=precision, max_batch=max_batch
                     )
                 except (UnavailableError, SelfTestError) as error:
-                    note(f"left out {name} on {place}: {first_line(error)}")
+                    if device != "auto" or not isinstance(error, NoGpuError):
+                        note(f"left out {name} on {place}: {first_line(error)}")
                     break
-                found[f"{backend.name} {backend.device} {backend.precision}"] = backend.logits
+                for line in model.notes[:-1]:  # the last only names the backend
+                    note(line)
+                found[f"{model.backend} {model.device} {model.precision}"] = model.run
     if not found:
         raise UnavailableError("no backend can run this model here")
     return found

@@ -1,6 +1,7 @@
 """Progress and notes. They go to standard error, so that results can be piped."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -8,6 +9,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 T = TypeVar("T")
+
+LOG_SECONDS = 15
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _receiver: Callable[[str, int], None] | None = None
@@ -61,6 +64,15 @@ def progress_bar(*, hidden: bool = False) -> Progress:
     )
 
 
-def track(items: Iterable[T], description: str, total: int | None, *, hidden: bool = False) -> Iterator[T]:
+def track(
+    items: Iterable[T], description: str, total: int | None, *, hidden: bool = False, log: bool = False
+) -> Iterator[T]:
+    """With `log`, where there is no terminal to draw the bar on, a line now and then gives the time left."""
     with progress_bar(hidden=hidden) as bar:
-        yield from bar.track(items, total=total, description=description)
+        start = last_line = time.monotonic()
+        for done, item in enumerate(bar.track(items, total=total, description=description)):
+            if log and total and not console.is_terminal and (now := time.monotonic()) - last_line > LOG_SECONDS:
+                left = (now - start) / max(done, 1) * (total - done)
+                note(f"{description}: {done / total:.0%} done, about {left:.0f} s left")
+                last_line = now
+            yield item

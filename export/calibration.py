@@ -1,24 +1,20 @@
 """The range of each int8 activation, fixed at export, so that an image's answer cannot depend on its batch-mates."""
 
 import numpy as np
-import onnx
 
-from bplat.card import Card
-from bplat.export.static_network import static_graph
-from bplat.machine import usable_cores
-from bplat.model import BPLAT
+from bplat.export.static_network import StaticGraph
 from bplat.progress import track
 from bplat.runtime.backend import Pixels
+from bplat.runtime.graph_outputs import add_outputs
 from bplat.runtime.onnxruntime.session import open_session
 
 
-def activation_ranges(model: BPLAT, card: Card, images: Pixels) -> dict[str, float]:
+def activation_ranges(fp32: StaticGraph, images: Pixels, threads: int) -> dict[str, float]:
     """The median over images of a tensor's largest magnitude: the overall largest would waste steps on one outlier."""
-    graph = static_graph(model, card, "fp32", None)
-    graph.model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in graph.linear_inputs)
-    session = open_session(graph.model.SerializeToString(), usable_cores())
+    add_outputs(fp32.model, fp32.linear_inputs)
+    session = open_session(fp32.model.SerializeToString(), threads)
     peaks = [
-        [abs(tensor).max() for tensor in session.run(graph.linear_inputs, {"image": image[None]})]
-        for image in track(images, "calibrating", len(images))
+        [abs(tensor).max() for tensor in session.run(fp32.linear_inputs, {"image": image[None]})]
+        for image in track(images, "calibrating", len(images), log=True)
     ]
-    return dict(zip(graph.linear_inputs, np.median(peaks, axis=0).tolist(), strict=True))
+    return dict(zip(fp32.linear_inputs, np.median(peaks, axis=0).tolist(), strict=True))

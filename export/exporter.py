@@ -1,4 +1,4 @@
-"""Write a graph, check it, and only then let it reach the disk."""
+"""A model's ONNX graph, in memory and not yet checked."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -6,22 +6,16 @@ from pathlib import Path
 import onnx
 from torch import nn
 
-from bplat.card import CARD_KEY, Card, Export, Precision
+from bplat.card import CARD_KEY, Card, Embedding, Export, Precision
 from bplat.errors import BplatError
 from bplat.export.calibration import activation_ranges
-from bplat.export.checks import Report
-from bplat.export.parity import Gate
 from bplat.export.static_network import static_graph
-from bplat.export.traced import traced_graph
-from bplat.files import write_atomically
-from bplat.machine import usable_cores
-from bplat.model import BPLAT
+from bplat.export.traced import EMBEDDING, traced_graph
+from bplat.families import family_of
 from bplat.runtime.artifact import Artifact
-from bplat.runtime.backend import BackendOptions, Pixels
-from bplat.runtime.onnxruntime.cpu import CpuSession
-from bplat.timing import race
-
-WORTHWHILE = 1.05  # a smaller gain is within the noise
+from bplat.runtime.backend import Pixels
+from bplat.runtime.graph_outputs import served_graph
+from bplat.runtime.onnx_file import shape_of
 
 
 def to_graph(
@@ -30,19 +24,20 @@ def to_graph(
     precision: Precision = "fp32",
     batch: int | None = None,
     calibration: Pixels | None = None,
+    threads: int = 1,
 ) -> Artifact:
-    """In memory, and not yet checked."""
-    if not isinstance(model, BPLAT):
-        if precision != "fp32":
-            raise BplatError(f"{precision} export is for BPLAT only: {card.architecture} exports in fp32")
-        return with_card(traced_graph(model, card, batch), replace(card, export=Export("fp32", batch)))
-    ranges = None
-    if precision == "int8":
-        if calibration is None:
-            raise BplatError("int8 calibrates on training images: pass --data")
-        ranges = activation_ranges(model, card, calibration)
-    graph = static_graph(model, card, precision, batch, ranges)
-    return with_card(graph.model, replace(card, export=graph.export))
+    if precision == "int8" and calibration is None:
+        raise BplatError("int8 calibrates on training images: pass --data")
+    write = WRITERS[family_of(card.architecture).graph_writer]
+    graph, export = write(model, card, precision, batch, calibration, threads)
+    return with_card(graph, replace(card, export=export))
+
+
+def with_embedding_output(artifact: Artifact) -> Artifact:
+    export = artifact.card.export
+    assert export and export.embedding
+    export = replace(export, embedding=replace(export.embedding, is_output=True))
+    return with_card(served_graph(artifact), replace(artifact.card, export=export))
 
 
 def with_card(graph: onnx.ModelProto, card: Card) -> Artifact:
@@ -50,21 +45,31 @@ def with_card(graph: onnx.ModelProto, card: Card) -> Artifact:
     return Artifact(Path(f"{card.name}.onnx"), "onnx", card, graph.SerializeToString())
 
 
-def export_checked(gate: Gate, out: Path, precision: Precision, batch: int | None) -> Report:
-    """`out` is written only if the report has no failure."""
-    artifact = to_graph(gate.model, gate.card, precision, batch, gate.pictures.calibration)
-    demand = BackendOptions("cpu", usable_cores())
-    backend = CpuSession(artifact, demand)
-    report = gate.check(artifact, backend)
-    if report.failures:
-        return report
+def _static(
+    model: nn.Module, card: Card, precision: Precision, batch: int | None, calibration: Pixels | None, threads: int
+) -> tuple[onnx.ModelProto, Export]:
+    ranges = None
+    if precision == "int8":
+        assert calibration is not None
+        ranges = activation_ranges(static_graph(model, card, "fp32", None), calibration, threads)
+    graph = static_graph(model, card, precision, batch, ranges)
+    return graph.model, graph.export
 
-    if precision != "fp32":
-        plain, image = CpuSession(to_graph(gate.model, gate.card, "fp32", batch), demand), gate.pictures.photographs[:1]
-        times = race({"fp32": lambda: plain.run(image), precision: lambda: backend.run(image)}, rounds=5)
-        gain = times[precision].speed_over(times["fp32"]).median
-        report.notes.append(f"{gain:.2f}x the speed of fp32, in ONNX Runtime on this CPU")
-        if gain < WORTHWHILE:
-            report.notes.append(f"warning: {precision} gains nothing on this CPU; run bplat bench where it will serve")
-    write_atomically(out, artifact.content)
-    return report
+
+def _traced(
+    model: nn.Module, card: Card, precision: Precision, batch: int | None, calibration: Pixels | None, threads: int
+) -> tuple[onnx.ModelProto, Export]:
+    from bplat.export.converters import to_fp16, to_int8
+
+    graph = traced_graph(model, card, batch)
+    if precision == "fp16":
+        graph = to_fp16(graph)
+    elif precision == "int8":
+        assert calibration is not None
+        graph = to_int8(graph, calibration, batch)
+    width = shape_of(graph.graph.output.pop())[1]  # it was an output until now, so that the converters left it fp32
+    assert width
+    return graph, Export(precision, batch, embedding=Embedding(EMBEDDING, width))
+
+
+WRITERS = {"static": _static, "traced": _traced}

@@ -1,39 +1,45 @@
 """The gate: whether an artifact's answers are the checkpoint's own."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from torch import nn
 
 from bplat.card import Card
-from bplat.export import pinned
 from bplat.export.accuracy import check_accuracy
-from bplat.export.checks import Check, Report, at_least, at_most, none_of
-from bplat.export.pictures import Pictures, flat_images, for_parity, for_reduced_precision
+from bplat.export.checks import Check, Report, at_most, none_of
+from bplat.export.exact import BATCH, answers_of, check_exact, relative_distances
+from bplat.export.exporter import to_graph
+from bplat.export.pictures import Pictures, flat_images
 from bplat.export.structure import check_structure
-from bplat.machine import usable_cores
 from bplat.model.pixels import PixelModel
-from bplat.model.routing import Router
-from bplat.progress import track
 from bplat.runtime.artifact import Artifact
-from bplat.runtime.backend import Backend, Logits, Pixels
-from bplat.runtime.routing import open_routing
-from bplat.runtime.selftest import FP32_MEDIAN, KEEP_CLASS, SelfTestError, median_bound, run_self_test
+from bplat.runtime.backend import Backend, BackendOptions, Pixels
+from bplat.runtime.onnxruntime.cpu import CpuSession
+from bplat.runtime.selftest import SHARE_OF_SPREAD, SelfTestError, median_bound, run_self_test
 
-BATCH = 16
 SHARED_FACTS = ("version", "architecture", "arguments", "size", "resize", "mean", "std", "classes", "trained")
 
 
 @dataclass(frozen=True)
-class Gate:
+class ParityGate:
     """A checkpoint, and the images and allowance that its artifacts are checked with."""
 
     model: nn.Module
     card: Card
     pictures: Pictures
-    images: int = 256
+    images: int = 256  # for fp32, a quarter of them flat
     max_drop: float = 0.5
+    threads: int = 1
+
+    @cached_property
+    def fp32_graph(self) -> Artifact:
+        return to_graph(self.model, self.card)
+
+    @cached_property
+    def fp32_session(self) -> CpuSession:
+        return CpuSession(self.fp32_graph, BackendOptions("cpu", self.threads))
 
     def check(self, artifact: Artifact, backend: Backend) -> Report:
         report = Report()
@@ -49,72 +55,54 @@ class Gate:
         except SelfTestError as error:
             report.checks.append(Check("the card's self-test", False, str(error)))
 
-        eager, flat = PixelModel(self.model, self.card), flat_images(self.images // 4, self.card.size)
-        report.notes.append(
-            f"{backend.name} on {backend.device}, {backend.precision}, against eager PyTorch on the CPU: "
-            f"{len(flat)} flat images and {len(self.pictures.photographs)} {self.pictures.source}"
-        )
+        flat = flat_images(self.images // 4, self.card.size)
         if backend.precision == "fp32":
-            self._exact(report, eager, artifact, backend, flat)
+            self._check_fp32(report, artifact, backend, flat)
         else:
-            self._reduced(report, eager, backend, flat)
+            self._check_reduced(report, backend, flat)
         return report
 
-    def _exact(self, report: Report, eager: PixelModel, artifact: Artifact, backend: Backend, flat: Pixels) -> None:
-        images = np.concatenate([flat, self.pictures.photographs])
-        expected = _in_batches(eager.logits, images, BATCH, "eager")
-        singles = np.arange(0, len(images), 4)
-        for batch, chosen in ((1, singles), (BATCH, np.arange(len(images)))):
-            found = _in_batches(lambda batch: backend.run(batch).logits, images[chosen], batch, f"batch {batch}")
-            differences = abs(found - expected[chosen]).max(1)
-            report.checks.append(
-                at_most(f"free, batch {batch}: median difference", np.median(differences), FP32_MEDIAN)
-            )
-            same = found.argmax(1) == expected[chosen].argmax(1)
-            if batch == BATCH:
-                report.checks.append(at_least("free: images that keep their class", same.mean(), KEEP_CLASS["fp32"]))
-                report.notes.append(f"largest free difference: {differences.max():.2g} (a near-tie can move a logit)")
+    def _check_fp32(self, report: Report, artifact: Artifact | None, backend: Backend, flat: Pixels) -> None:
+        """Without `artifact`, only the graph as `backend` runs it is checked, and not also the file as it stands."""
+        photographs = self.pictures.photographs[: self.images - len(flat)]
+        report.notes.append(
+            f"{backend.name} on {backend.device}, fp32, against eager PyTorch on the CPU: "
+            f"{len(flat)} flat images and {len(photographs)} {self.pictures.source}"
+        )
+        plain = None
+        has_picks = artifact and artifact.kind == "onnx" and artifact.card.export and artifact.card.export.probes
+        if artifact and has_picks and (backend.optimisation or not isinstance(backend, CpuSession)):
+            plain = CpuSession(artifact, BackendOptions("cpu", self.threads, optimise=False))
+        check_exact(report, PixelModel(self.model, self.card), np.concatenate([flat, photographs]), backend, plain)
 
-        if artifact.kind != "onnx" or not any(isinstance(module, Router) for module in eager.modules()):
+    def _check_reduced(self, report: Report, backend: Backend, flat: Pixels) -> None:
+        """Thousands of images are scored against an fp32 graph, which is far quicker than eager once it is proved."""
+        proof = Report()
+        self._check_fp32(proof, None, self.fp32_session, flat)
+        report.checks += [replace(check, name=f"fp32 reference, {check.name}") for check in proof.checks]
+        report.notes += proof.notes
+        if proof.failures:
             return
-        assert artifact.card.export
-        graph = open_routing(artifact.card, artifact, usable_cores())
-        for batch, part in {1: images[singles], min(BATCH, artifact.card.export.batch_size or BATCH): images}.items():
-            starts = range(0, len(part), batch)
-            results = [pinned.replay(eager, graph, part[i : i + batch]) for i in track(starts, "pinned", len(starts))]
-            logits, picks = np.max(results, axis=0)
-            report.checks.append(at_most(f"pinned, batch {batch}: largest difference", logits, pinned.LOGIT_BOUND))
-            report.checks.append(at_most(f"pinned, batch {batch}: worst pick's shortfall", picks, pinned.PICK_BOUND))
 
-    def _reduced(self, report: Report, eager: PixelModel, backend: Backend, flat: Pixels) -> None:
+        photographs, precision = self.pictures.photographs, backend.precision
+        report.notes.append(
+            f"{backend.name} on {backend.device}, {precision}, against that fp32 graph: "
+            f"{len(photographs)} {self.pictures.source}"
+        )
         noise = np.random.default_rng(0).integers(0, 256, (4, *flat.shape[1:]), np.uint8)
-        extremes = _in_batches(
-            lambda batch: backend.run(batch).logits, np.concatenate([flat, noise]), BATCH, "flat images"
-        )
-        report.checks.append(
-            at_most("NaN or infinite logits on flat and noise images", (~np.isfinite(extremes)).sum(), 0)
-        )
+        extremes = answers_of(backend, np.concatenate([flat, noise]), BATCH).outputs.logits
+        not_finite = (~np.isfinite(extremes)).sum()
+        report.checks.append(at_most("NaN or infinite logits on flat and noise images", not_finite, 0))
 
-        photographs = self.pictures.photographs
-        expected = _in_batches(eager.logits, photographs, BATCH, "eager")
-        found = _in_batches(lambda batch: backend.run(batch).logits, photographs, BATCH, f"batch {BATCH}")
-        alone = _in_batches(lambda batch: backend.run(batch).logits, photographs[:BATCH], 1, "batch 1")
-        bound = median_bound(expected, backend.precision)
-        for batch, logits in ((1, alone), (BATCH, found)):
-            difference = np.median(abs(logits - expected[: len(logits)]).max(1))
+        expected = answers_of(self.fp32_session, photographs, BATCH).outputs
+        found = answers_of(backend, photographs, BATCH).outputs
+        alone = answers_of(backend, photographs[:BATCH], 1).outputs
+        bound = median_bound(expected.logits, precision)
+        for batch, logits in ((1, alone.logits), (BATCH, found.logits)):
+            difference = np.median(abs(logits - expected.logits[: len(logits)]).max(1))
             report.checks.append(at_most(f"batch {batch}: median difference", difference, bound))
-        answers = expected.argmax(1), found.argmax(1)
-        check_accuracy(report, *answers, self.pictures.labels, self.card.classes, backend.precision, self.max_drop)
-
-
-def gate_for(model: nn.Module, card: Card, precision: str, data: str | None, images: int, max_drop: float) -> Gate:
-    if precision != "fp32" and data:
-        return Gate(model, card, for_reduced_precision(data, card), images, max_drop)
-    # Reduced precision does change a few classes, and 192 images cannot tell 0.5% of them from 1%.
-    count = images - images // 4 if precision == "fp32" else 4 * images
-    return Gate(model, card, for_parity(data, card, count), images, max_drop)
-
-
-def _in_batches(logits: Callable[[Pixels], Logits], images: Pixels, batch: int, title: str) -> Logits:
-    starts = range(0, len(images), batch)
-    return np.concatenate([logits(images[start : start + batch]) for start in track(starts, title, len(starts))])
+        if found.embeddings is not None and expected.embeddings is not None:
+            distance = np.median(relative_distances(found.embeddings, expected.embeddings))
+            report.checks.append(at_most("embeddings' median error", distance, SHARE_OF_SPREAD[precision]))
+        answers = expected.logits.argmax(1), found.logits.argmax(1)
+        check_accuracy(report, *answers, self.pictures.labels, self.card.classes, precision, self.max_drop)

@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from bplat.card import Card
 from bplat.data.loading import load
-from bplat.data.samples import Sample
-from bplat.data.sources import open_dataset
+from bplat.data.samples import Dataset, Sample
 from bplat.data.split import for_scoring, split_by_card
 from bplat.errors import BplatError
 from bplat.images.decode import as_seen, open_image
@@ -48,19 +47,19 @@ def bundled_crops(count: int, size: int) -> Pixels:
     return np.stack(crops)
 
 
-def for_parity(data: str | None, card: Card, count: int) -> Pictures:
-    if data is None:
+def for_parity(dataset: Dataset | None, card: Card, count: int) -> Pictures:
+    if dataset is None:
         return Pictures("crops of the bundled photographs", bundled_crops(count, card.size))
-    chosen = for_scoring(open_dataset(data, need_train=False), card)
-    return Pictures(f"images of {data} ({chosen.split})", _read(_shuffled(chosen.samples)[:count], card)[0])
+    chosen = for_scoring(dataset, card)
+    return Pictures(f"images of {dataset.name} ({chosen.split})", _read(_shuffled(chosen.samples)[:count], card)[0])
 
 
-def for_reduced_precision(data: str, card: Card) -> Pictures:
+def for_reduced_precision(dataset: Dataset, card: Card) -> Pictures:
     """Calibration images come from training. The gate gets others, and never test images: it decides what ships."""
-    splits = open_dataset(data).splits
+    splits = dataset.splits
     held, rest, _ = split_by_card(splits.get("train", []), card)
     if len(rest) < 2:
-        raise BplatError(f"{data} has no training images, and test images must not choose a precision")
+        raise BplatError(f"{dataset.name} has no training images, and test images must not choose a precision")
     rest = _shuffled(rest)
     count = min(CALIBRATION_IMAGES, len(rest) // 2)
     unseen = splits.get("val") or held
@@ -68,7 +67,7 @@ def for_reduced_precision(data: str, card: Card) -> Pictures:
     pixels, labels = _read(samples[:MOST_SCORED], card)
     known = card.trained and set(labels) <= set(card.classes)
     indices = np.array([card.classes.index(label) for label in labels]) if known else None
-    source = f"{'validation' if unseen else 'training'} images of {data}, none of them used to calibrate"
+    source = f"{'validation' if unseen else 'training'} images of {dataset.name}, none of them used to calibrate"
     return Pictures(source, pixels, indices, _read(rest[:count], card)[0])
 
 

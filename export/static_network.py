@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 import torch
+from torch import nn
 
 from bplat.card import BlockPlaces, Card, Embedding, Export, Precision, Probe
 from bplat.export.layers import Layers, after_norm, array, batch_norm_affine
@@ -29,8 +30,9 @@ class StaticGraph:
 
 
 def static_graph(
-    model: BPLAT, card: Card, precision: Precision, batch: int | None, ranges: Mapping[str, float] | None = None
+    model: nn.Module, card: Card, precision: Precision, batch: int | None, ranges: Mapping[str, float] | None = None
 ) -> StaticGraph:
+    assert isinstance(model, BPLAT)
     g, config, probes = Layers(precision, ranges or {}), model.config, list[Probe]()
     blocks: list[BlockPlaces] = []
     with g.scope("stem"):
@@ -42,7 +44,7 @@ def static_graph(
             x = g.op("Add", x, _ffn(g, block, config, x))
         blocks.append(BlockPlaces(**g.places))
 
-    assert isinstance(model.norm, torch.nn.LayerNorm) and isinstance(model.head, torch.nn.Linear)
+    assert isinstance(model.norm, nn.LayerNorm) and isinstance(model.head, nn.Linear)
     x = g.normalise(x, array(model.norm.weight), array(model.norm.bias), model.norm.eps)
     x = g.op("ReduceMean", g.reshape(x, -1, config.grid**2, config.width), np.array([1]), keepdims=0, name="embedding")
     weight, bias = array(model.head.weight), array(model.head.bias)

@@ -6,6 +6,7 @@ from bplat.card import Card
 from bplat.errors import first_line
 from bplat.export.checks import Check, none_of
 from bplat.export.graph import OPSET
+from bplat.runtime.onnx_file import contract_breaches, shape_of
 
 FORBIDDEN = {"NonZero", "If", "Loop", "Scan", "Compress", "Unique", "Scatter", "ScatterElements", "ScatterND"}
 
@@ -25,15 +26,12 @@ def check_structure(content: bytes, card: Card) -> list[Check]:
 
 
 def _breaches(model: onnx.ModelProto, card: Card) -> list[str]:
-    batch = card.export.batch_size if card.export else None
-    wanted = [
-        ("image", onnx.TensorProto.UINT8, [batch, card.size, card.size, 3]),
-        ("logits", onnx.TensorProto.FLOAT, [batch, len(card.classes)]),
-    ]
-    found = [(v.name, v.type.tensor_type.elem_type, _shape(v)) for v in (*model.graph.input, *model.graph.output)]
-    faults = [] if found == wanted else [f"inputs and outputs are {found}"]
-    faults += [f"opset {entry.version}" for entry in model.opset_import if not entry.domain and entry.version != OPSET]
-    return faults + [f"external {tensor.name}" for tensor in model.graph.initializer if tensor.external_data]
+    graph, embedding = model.graph, card.export and card.export.embedding
+    faults = contract_breaches(model, card)
+    if (len(graph.input), len(graph.output)) != (1, 2 if embedding and embedding.is_output else 1):
+        faults.append(f"{len(graph.input)} inputs and {len(graph.output)} outputs")
+    opsets = [entry.version for entry in model.opset_import if not entry.domain]
+    return faults + [f"opset {version}" for version in opsets if version != OPSET]
 
 
 def _unknown_shapes(model: onnx.ModelProto) -> list[str]:
@@ -48,9 +46,5 @@ def _unknown_shapes(model: onnx.ModelProto) -> list[str]:
     except onnx.shape_inference.InferenceError as error:
         return [first_line(error)]
     values = (*inferred.value_info, *inferred.output)
-    known = {value.name for value in values if value.type.tensor_type.HasField("shape") and None not in _shape(value)}
+    known = {value.name for value in values if value.type.tensor_type.HasField("shape") and None not in shape_of(value)}
     return [name for node in graph.node for name in node.output if name and name not in known]
-
-
-def _shape(value: onnx.ValueInfoProto) -> list[int | None]:
-    return [dim.dim_value if dim.HasField("dim_value") else None for dim in value.type.tensor_type.shape.dim]

@@ -5,24 +5,32 @@ import warnings
 
 import onnx
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from bplat.card import Card
 from bplat.errors import BplatError, first_line
 from bplat.export.graph import OPSET
 from bplat.model.pixels import PixelModel
 
+EMBEDDING = "embedding"
+
+
+class _WithEmbedding(PixelModel):
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        return self.with_embeddings(image)
+
 
 def traced_graph(model: nn.Module, card: Card, batch: int | None) -> onnx.ModelProto:
+    """Its outputs are the logits and the embedding."""
     example = torch.zeros(batch or 2, card.size, card.size, 3, dtype=torch.uint8)  # traced at 1, the batch is baked in
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                PixelModel(model, card),
+                _WithEmbedding(model, card),
                 (example,),
                 input_names=["image"],
-                output_names=["logits"],
+                output_names=["logits", EMBEDDING],
                 opset_version=OPSET,
                 dynamic_shapes=None if batch else ({0: "batch"},),
                 verbose=False,
@@ -31,6 +39,6 @@ def traced_graph(model: nn.Module, card: Card, batch: int | None) -> onnx.ModelP
         raise BplatError(f"torch cannot export {card.architecture}: {first_line(error)}") from error
     assert program is not None
     graph = program.model_proto
-    for node in graph.graph.node:
-        del node.metadata_props[:]  # stack traces, with this machine's paths
+    for entry in (*graph.graph.node, *graph.graph.value_info, graph.graph):
+        del entry.metadata_props[:]  # stack traces, with this machine's paths
     return graph

@@ -10,10 +10,12 @@ from bplat import pretrained
 from bplat.card import Card
 from bplat.errors import BplatError
 from bplat.export.pictures import bundled_crops
+from bplat.families import family_of
 from bplat.model.checkpoint import build_model, load_checkpoint, seal, serialise
 from bplat.model.pixels import PixelModel
 from bplat.progress import note, warn
 from bplat.runtime.artifact import Artifact
+from bplat.runtime.selftest import check_answers
 
 
 def find_weights(variant: str | None, checkpoint: Path | None, img_size: int | None) -> tuple[nn.Module, Card]:
@@ -28,14 +30,22 @@ def find_weights(variant: str | None, checkpoint: Path | None, img_size: int | N
             raise BplatError(f"there is no {own}; pass --checkpoint with one of: {', '.join(map(str, others))}")
         else:
             warn(f"there is no {own}: EXPORTING UNTRAINED WEIGHTS, whose answers mean nothing")
+            note(f"to train them first: bplat train --data YOUR_IMAGES --variant {wanted} (or --data cifar10)")
             return untrained(wanted, img_size or 32)
         note(f"exporting {'the bundled ' + checkpoint.stem if checkpoint == pretrained.CHECKPOINT else checkpoint}")
 
-    model, card = load_checkpoint(checkpoint)
-    if variant and card.architecture != f"bplat_{variant}":
+    model, card = load_tested(checkpoint)
+    if variant and family_of(card.architecture).variant != variant:
         raise BplatError(f"{checkpoint} is a {card.architecture}, not variant {variant}")
     if img_size not in (None, card.size):
         raise BplatError(f"{checkpoint} takes {card.size} px: for another size, fine-tune it with bplat train --init")
+    return model, card
+
+
+def load_tested(checkpoint: Path) -> tuple[nn.Module, Card]:
+    """The gate's reference, which like any other model must pass the self-test first."""
+    model, card = load_checkpoint(checkpoint)
+    check_answers(PixelModel(model, card).logits, card, "fp32", 4, "in torch on cpu")
     return model, card
 
 

@@ -40,20 +40,20 @@ class PixelModel(nn.Module):
     def logits(self, images: NDArray[np.uint8]) -> NDArray[np.float32]:
         """The eager reference: true fp32 on any device."""
         with without_tf32():
-            return torch.cat([self(chunk) for chunk in self._chunks(images)]).cpu().numpy()
+            return torch.cat([self(chunk) for chunk in self._chunks(images, CHUNK)]).cpu().numpy()
 
     @torch.no_grad()
-    def outputs(self, images: NDArray[np.uint8]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    def outputs(self, images: NDArray[np.uint8], chunk: int = CHUNK) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """As `logits`, with the embeddings."""
         with without_tf32():
-            logits, embeddings = zip(*map(self.with_embeddings, self._chunks(images)), strict=True)
+            logits, embeddings = zip(*map(self.with_embeddings, self._chunks(images, chunk)), strict=True)
         return torch.cat(logits).cpu().numpy(), torch.cat(embeddings).cpu().numpy()
 
     def _normalise(self, image: Tensor) -> Tensor:
         return ((image.float() - self.mean) / self.std).permute(0, 3, 1, 2)
 
-    def _chunks(self, images: NDArray[np.uint8]) -> Iterator[Tensor]:
-        return (chunk.to(self.mean.device) for chunk in torch.from_numpy(images.copy()).split(CHUNK))
+    def _chunks(self, images: NDArray[np.uint8], size: int) -> Iterator[Tensor]:
+        return (chunk.to(self.mean.device) for chunk in torch.from_numpy(images.copy()).split(size))
 
 
 @contextmanager

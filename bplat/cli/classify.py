@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from bplat.cli.loading import load_classifier
 from bplat.cli.options import Backend, Device, Model, Threads
 from bplat.errors import BplatError
 
@@ -14,7 +13,8 @@ from bplat.errors import BplatError
 def classify(
     paths: Annotated[list[Path], Argument(metavar="IMAGE|FOLDER...", help="Folders are walked to any depth.")],
     model: Model = None,
-    top_k: Annotated[int, Option(min=1)] = 5,
+    top_k: Annotated[int, Option(min=1, help="How many classes to give.")] = 5,
+    min_score: Annotated[float, Option(min=0, max=1, help="Leave out classes that score less.")] = 0.0,
     format: Literal["table", "jsonl", "csv"] = "table",
     backend: Backend = "auto",
     device: Device = "auto",
@@ -24,14 +24,16 @@ def classify(
     from bplat.cli.rows import writer
     from bplat.data.walk import classify_files, files_under
     from bplat.progress import console, track
+    from bplat.runtime.loaded import load_model
 
     total = sum(1 for _ in files_under(paths))
     if not total:
         raise BplatError(f"no images under {', '.join(map(str, paths))}")
-    classifier = load_classifier(model, backend, device, threads)
-    card, failures = classifier.card, 0
-    write = writer(format, card, min(top_k, len(card.classes)))
-    answers = classify_files(classifier.logits, card, files_under(paths))
+    loaded, failures = load_model(model, backend, device, threads), 0
+    write = writer(format, min(top_k, len(loaded.card.classes)))
+    answers = classify_files(
+        lambda images: loaded.predictions(loaded.run(images), top_k, min_score), loaded.card, files_under(paths)
+    )
     # Rows on the same terminal are their own progress.
     for file, answer in track(answers, "classifying", total, hidden=console.is_terminal and sys.stdout.isatty()):
         write(file, answer)

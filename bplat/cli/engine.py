@@ -6,7 +6,6 @@ from typing import Annotated
 from typer import Option
 
 from bplat.cli.options import Device
-from bplat.errors import BplatError, UnavailableError
 from bplat.progress import warn
 
 
@@ -17,37 +16,15 @@ def engine(
     device: Device = "auto",
 ) -> None:
     """Build a TensorRT engine. Where it can run, it must pass the card's self-test."""
-    from bplat.machine import parse_device
-    from bplat.runtime import engine_builder as builder
-    from bplat.runtime.artifact import read_artifact, sidecar
-    from bplat.runtime.backend import BackendOptions
-    from bplat.runtime.choice import open_checked
-    from bplat.runtime.gpu import gpu_index, gpu_name
-    from bplat.runtime.tensorrt.cuda_driver import Device as Gpu
+    from bplat.runtime.artifact import sidecar
+    from bplat.runtime.tensorrt.conversion import write_engine
 
-    graph, out, device = read_artifact(onnx), out or onnx.with_suffix(".engine"), parse_device(device)
-    if graph.kind != "onnx":
-        raise BplatError(f"{onnx} is not an ONNX file: make one with bplat export")
-    if out.suffix not in (".engine", ".plan"):
-        raise BplatError(f"--out must end in .engine or .plan, not {out.name!r}")
-    if device == "cpu":
-        raise BplatError("an engine is for a GPU: pass --device cuda, or leave it out")
-    try:
-        gpu = gpu_name(gpu_index(device))
-    except UnavailableError:
-        if device != "auto" or not builder.is_rtx():  # only tensorrt-rtx builds without one
-            raise
-        gpu = None
-    if gpu:
-        Gpu(gpu_index(device))  # makes it the current device
-
-    built = builder.build_engine(graph, out, max_batch, gpu)
-    if gpu:
-        open_checked(built, "tensorrt", BackendOptions(device, 1))
-    builder.save_engine(built)
-    print(
-        f"wrote {out} and {sidecar(out)} with {builder.library()}"
-        + (f"; it passed its self-test on the {gpu}" if gpu else "")
-    )
-    if not gpu:
+    out = out or onnx.with_suffix(".engine")
+    origin = write_engine(onnx, out, max_batch, device).origin
+    assert origin
+    written = f"wrote {out} and {sidecar(out)} with {origin.library}"
+    if origin.gpu:
+        print(f"{written}; it passed its self-test on the {origin.gpu}")
+    else:
+        print(written)
         warn("there is no GPU here, so parity was not checked. The self-test runs wherever the engine is loaded")

@@ -4,30 +4,41 @@ import csv
 import json
 import sys
 from collections.abc import Callable
+from typing import Any
 
-from bplat.card import Card
 from bplat.progress import printable, spreadsheet_text
-from bplat.runtime.backend import Logits
-from bplat.runtime.predictions import top_predictions
+from bplat.runtime.predictions import Predictions
 
 
-def writer(form: str, card: Card, top_k: int) -> Callable[[str, Logits | str], None]:
-    """Write the header, if the form has one, and return what writes a file's logits or error."""
+def writer(form: str, top_k: int) -> Callable[[str, Predictions | str], None]:
+    """Write the header, if the form has one, and return what writes a file's predictions or error."""
     sheet = csv.writer(sys.stdout, lineterminator="\n")
     if form == "csv":
-        sheet.writerow(["file", *(f"{name}_{n + 1}" for n in range(top_k) for name in ("label", "score")), "error"])
+        ranked = [f"{name}_{rank + 1}" for rank in range(top_k) for name in ("label", "score")]
+        sheet.writerow(["file", *ranked, "error", "unfamiliar"])
 
-    def write(file: str, answer: Logits | str) -> None:
-        error, best = (answer, []) if isinstance(answer, str) else ("", top_predictions(answer, card, top_k))
+    def write(file: str, answer: Predictions | str) -> None:
+        error, best = (answer, Predictions()) if isinstance(answer, str) else ("", answer)
         if form == "jsonl":
-            print(
-                json.dumps({"file": file} | ({"error": error} if error else {"predictions": [vars(p) for p in best]}))
-            )
+            print(json.dumps(_as_json(file, best, error)))
         elif form == "csv":
-            cells = [cell for p in best for cell in (spreadsheet_text(p.label), p.score)] or [""] * 2 * top_k
-            sheet.writerow([spreadsheet_text(file), *cells, spreadsheet_text(error)])
+            cells = [cell for prediction in best for cell in (spreadsheet_text(prediction.label), prediction.score)]
+            cells += [""] * (2 * top_k - len(cells))
+            unfamiliar = "" if best.unfamiliar is None else json.dumps(best.unfamiliar)
+            sheet.writerow([spreadsheet_text(file), *cells, spreadsheet_text(error), unfamiliar])
         else:
-            summary = "  ".join(f"{p.label} {p.score:.1%}" for p in best) or f"error: {error}"
-            print(printable(f"{file:<40}  {summary}"))
+            print(printable(f"{file:<40}  {f'error: {error}' if error else _summary(best)}"))
 
     return write
+
+
+def _as_json(file: str, best: Predictions, error: str) -> dict[str, Any]:
+    if error:
+        return {"file": file, "error": error}
+    row = {"file": file, "predictions": [vars(prediction) for prediction in best]}
+    return row if best.unfamiliar is None else row | {"unfamiliar": best.unfamiliar}
+
+
+def _summary(best: Predictions) -> str:
+    classes = "  ".join(f"{prediction.label} {prediction.score:.1%}" for prediction in best)
+    return (classes or "no class reaches --min-score") + ("  (unfamiliar)" if best.unfamiliar else "")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,8 @@ from bplat.errors import ImageError
 from bplat.images.fit import to_input
 from bplat.parallel import batched, map_ahead
 
+Answer = TypeVar("Answer")
+
 
 def files_under(paths: Iterable[Path]) -> Iterator[str]:
     for path in paths:
@@ -19,9 +22,9 @@ def files_under(paths: Iterable[Path]) -> Iterator[str]:
 
 
 def classify_files(
-    logits: Callable[[NDArray[np.uint8]], NDArray[np.float32]], card: Card, files: Iterable[str]
-) -> Iterator[tuple[str, NDArray[np.float32] | str]]:
-    """Each file in order, with its logits or the reason that it has none."""
+    classify: Callable[[NDArray[np.uint8]], Iterable[Answer]], card: Card, files: Iterable[str]
+) -> Iterator[tuple[str, Answer | str]]:
+    """Each file in order, with its answer or the reason that it has none."""
 
     def read(file: str) -> tuple[str, NDArray[np.uint8] | str]:
         try:
@@ -34,6 +37,6 @@ def classify_files(
 
     for batch in batched(map_ahead(read, files), 32):
         images = [image for _, image in batch if not isinstance(image, str)]
-        rows = iter(logits(np.stack(images)) if images else ())
+        rows = iter(classify(np.stack(images)) if images else ())
         for file, image in batch:
             yield file, image if isinstance(image, str) else next(rows)

@@ -14,17 +14,9 @@ from bplat.images.fit import to_input
 from bplat.parallel import batched, map_ahead
 from bplat.runtime.backend import Logits, Outputs, Pixels
 from bplat.runtime.loaded import LoadedModel
-from bplat.runtime.predictions import Prediction, top_predictions
+from bplat.runtime.predictions import Predictions
 
 ImageSource = str | PathLike[str] | bytes | Image.Image | NDArray[np.uint8]
-
-
-class Predictions(list[Prediction]):
-    """One image's best classes, and whether it is unlike the training images (None if the model cannot tell)."""
-
-    def __init__(self, predictions: Iterable[Prediction] = (), unfamiliar: bool | None = None) -> None:
-        super().__init__(predictions)
-        self.unfamiliar = unfamiliar
 
 
 class Classifier:
@@ -54,14 +46,14 @@ class Classifier:
     def classify(self, image: ImageSource, top_k: int = 5, *, min_score: float = 0.0) -> Predictions:
         """The best classes first, leaving out those that score below `min_score`."""
         _check_limits(top_k, min_score)
-        return self._predictions(self._model.run(self._pixels(image)[None]), top_k, min_score)[0]
+        return self._model.predictions(self._model.run(self._pixels(image)[None]), top_k, min_score)[0]
 
     def classify_many(
         self, images: Iterable[ImageSource], top_k: int = 5, *, min_score: float = 0.0
     ) -> list[Predictions]:
         """What `classify` gives for each image, decoded in parallel and run in batches."""
         _check_limits(top_k, min_score)
-        return [row for outputs in self._run_all(images) for row in self._predictions(outputs, top_k, min_score)]
+        return [row for outputs in self._run_all(images) for row in self._model.predictions(outputs, top_k, min_score)]
 
     def embed(self, images: Iterable[ImageSource]) -> NDArray[np.float32]:
         """float32 [images, width]: the features that the model's last layer classifies."""
@@ -93,13 +85,6 @@ class Classifier:
 
     def __repr__(self) -> str:
         return f"<Classifier {self.card.name}: {self.backend} on {self.device}, {self.precision}>"
-
-    def _predictions(self, outputs: Outputs, top_k: int, min_score: float) -> list[Predictions]:
-        marks = self._model.unfamiliar(outputs)
-        return [
-            Predictions(top_predictions(logits, self.card, top_k, min_score), marks[row] if marks else None)
-            for row, logits in enumerate(outputs.logits)
-        ]
 
     def _run_all(self, images: Any) -> Iterator[Outputs]:
         def decode(numbered: tuple[int, ImageSource]) -> Pixels:

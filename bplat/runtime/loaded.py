@@ -20,6 +20,7 @@ from bplat.runtime.artifact import Artifact, read_artifact
 from bplat.runtime.backend import Backend, BackendOptions, Logits, Outputs, Pixels
 from bplat.runtime.choice import choose_backend, open_checked
 from bplat.runtime.onnxruntime import kernels
+from bplat.runtime.predictions import Predictions, top_predictions
 from bplat.runtime.routing import Routing, open_routing
 
 ALL_CORES_FROM = 0.02  # seconds per image on one core; below it, waking other cores costs more than they save
@@ -93,6 +94,13 @@ class LoadedModel:
         if self._detector is None or outputs.embeddings is None:
             return None
         return self._detector.unfamiliar(outputs.embeddings)
+
+    def predictions(self, outputs: Outputs, top_k: int, min_score: float = 0.0) -> list[Predictions]:
+        marks = self.unfamiliar(outputs)
+        return [
+            Predictions(top_predictions(logits, self.card, top_k, min_score), marks[row] if marks else None)
+            for row, logits in enumerate(outputs.logits)
+        ]
 
     def routing(self, images: Pixels) -> Routing:
         """The clusters and attention, from a second session on the CPU that is opened at the first use."""

@@ -1,5 +1,6 @@
 """From an image's logits to its best classes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,14 @@ class Prediction:
     label: str
     index: int
     score: float
+
+
+class Predictions(list[Prediction]):
+    """One image's best classes, and whether it is unlike the training images (None if the model cannot tell)."""
+
+    def __init__(self, predictions: Iterable[Prediction] = (), unfamiliar: bool | None = None) -> None:
+        super().__init__(predictions)
+        self.unfamiliar = unfamiliar
 
 
 def top_predictions(logits: Logits, card: Card, top_k: int, min_score: float = 0.0) -> list[Prediction]:

@@ -1,7 +1,8 @@
 """PyTorch: eager fp32, which is the reference, or on CUDA compiled fp16 with a CUDA graph a batch bucket."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from bplat.card import Precision
 from bplat.errors import BplatError, DeviceFaultError, OutOfMemoryError, UnavailableError, first_line
 from bplat.model.checkpoint import parse_checkpoint
-from bplat.model.pixels import CHUNK, PixelModel
+from bplat.model.pixels import PixelModel
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import BackendOptions, Outputs, Pixels, buckets_up_to, in_buckets
 from bplat.runtime.torch_device import torch_device
@@ -30,6 +31,16 @@ def open_backend(artifact: Artifact, options: BackendOptions) -> "Eager | Graphe
         raise OutOfMemoryError(f"PyTorch ran out of memory on {device}: lower --max-batch") from error
 
 
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def _device_error(device: str, error: RuntimeError) -> BplatError:
     kind = OutOfMemoryError if isinstance(error, torch.OutOfMemoryError) else DeviceFaultError
     return kind(f"PyTorch failed on {device}: {first_line(error)}")
@@ -42,22 +53,18 @@ class Eager:
 
     def __init__(self, model: PixelModel, device: torch.device, options: BackendOptions) -> None:
         self._model, self.device, self._threads, self._lock = model, str(device), options.threads, threading.Lock()
-        largest = min(options.max_batch, CPU_BATCH if device.type == "cpu" else CHUNK)
+        largest = min(options.max_batch, CPU_BATCH) if device.type == "cpu" else options.max_batch
         self._buckets = range(1, largest + 1)
         self.batch_sizes: Sequence[int] = sorted({1, largest})
 
     def run(self, images: Pixels) -> Outputs:
-        with self._lock:  # the thread count and the TF32 switches belong to the process
-            before = torch.get_num_threads()
-            torch.set_num_threads(self._threads)
+        with self._lock, torch_threads(self._threads):  # the thread count and the TF32 switches belong to the process
             try:
-                return in_buckets(lambda batch: Outputs(*self._model.outputs(batch)), images, self._buckets)
+                return in_buckets(lambda batch: Outputs(*self._model.outputs(batch, len(batch))), images, self._buckets)
             except RuntimeError as error:
                 if self.device == "cpu":
                     raise
                 raise _device_error(self.device, error) from error
-            finally:
-                torch.set_num_threads(before)
 
 
 class Halved(nn.Module):

@@ -48,6 +48,7 @@ class CpuSession:
         self.precision, self._fixed_batch = export.precision, export.batch_size
         self._outputs = list(output_widths(card))
         self._picks = [probe.picks for probe in export.probes] if export.precision == "fp32" else []
+        self.gives_picks = bool(self._picks)
         graph, library = for_cpu(artifact, options.optimise, self._picks)
         self.optimisation = KERNELS if library else None
         try:
@@ -64,9 +65,11 @@ class CpuSession:
         return in_buckets(lambda batch: Outputs(*self._fetch(self._outputs, batch)), images, self._buckets)
 
     def run_with_picks(self, images: Pixels) -> tuple[Outputs, list[NDArray[np.int64]]]:
-        """For the parity gate: one fp32 batch, uncut, with each layer's picks [batch, 2 (queries, keys), H, K, w]."""
-        padded = np.resize(images, (self._fixed_batch or len(images), *images.shape[1:]))
-        tensors = [tensor[: len(images)] for tensor in self._fetch(self._outputs + self._picks, padded)]
+        """For the parity gate: one batch, cut only if the graph's is fixed, with each layer's picks."""
+        size = self._fixed_batch or len(images)
+        padded = np.resize(images, (-(-len(images) // size), size, *images.shape[1:]))
+        runs = [self._fetch(self._outputs + self._picks, batch) for batch in padded]
+        tensors = [np.concatenate(pieces)[: len(images)] for pieces in zip(*runs, strict=True)]
         return Outputs(*tensors[: len(self._outputs)]), tensors[len(self._outputs) :]
 
     def _fetch(self, names: list[str], images: Pixels) -> list[Any]:
