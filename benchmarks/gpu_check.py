@@ -1,57 +1,72 @@
-"""On a machine with a GPU: the GPU tests, then S's speed in each backend that is installed, into gpu-report.md."""
+"""On a machine with a GPU: the GPU tests, then S's speed. `python -m benchmarks.gpu_check [STEP...]`
+
+Each step is a process of its own that ends within ten minutes. Its output is shown as it comes, and is appended to
+gpu-report.md, so that a check which is cut short loses nothing.
+"""
 
 import platform
 import subprocess
 import sys
-from importlib.util import find_spec
+import threading
 from pathlib import Path
 
-from bplat import BplatError, benchmark
-from bplat.export.pictures import bundled_crops
-from bplat.export.weights import as_artifact, untrained
-from bplat.files import write_atomically
+from bplat import BplatError
+from bplat.benchmark import describe_machine
 from bplat.runtime.gpu import gpu_name
 
-TARGETS = {1: 4.0, 256: 2.0}  # half precision over eager PyTorch, by batch
+REPORT = Path("gpu-report.md")
+STEP_SECONDS = 570
+PYTEST = ["-m", "pytest", "-v", "--no-header", "--tb=short", "tests/gpu", "-k"]
+SPEED = ["-m", "benchmarks.gpu_speed"]
+STEPS = {
+    "driver": [*PYTEST, "test_the_driver"],
+    "torch": [*PYTEST, "test_torch"],
+    "onnxruntime": [*PYTEST, "test_graph and onnxruntime"],
+    "tensorrt": [*PYTEST, "test_graph and tensorrt"],
+    "training": [*PYTEST, "test_training"],
+    "speed-torch-1": [*SPEED, "torch", "1"],  # each batch size is a compilation of several minutes
+    "speed-torch-256": [*SPEED, "torch", "256"],
+    "speed-onnxruntime": [*SPEED, "onnxruntime", "1", "256"],
+    "speed-tensorrt": [*SPEED, "tensorrt", "1", "256"],
+}
 
 
-def speeds() -> list[str]:
-    model, card = untrained("s", 32)
-    artifacts = [as_artifact(model, card)]
-    if find_spec("onnx") and find_spec("onnxruntime"):
-        from bplat.export.exporter import to_graph
-
-        artifacts += [to_graph(model, card, kind, None, bundled_crops(32, 32)) for kind in ("fp32", "fp16", "int8")]
-    table = benchmark.measure(benchmark.contenders(artifacts, "cuda:0", 1, max(TARGETS)), card, list(TARGETS), 10, 1)
-    lines = [str(table), ""]
-    for batch, target in TARGETS.items():
-        best = max((r.speed.median for r in table.rows if r.batch == batch and r.backend.endswith("fp16")), default=0)
-        lines.append(
-            f"fp16 at batch {batch}: {best:.2f}x; the target of {target}x is {'met' if best >= target else 'MISSED'}"
-        )
-    return lines
+def record(text: str) -> None:
+    print(text, end="", flush=True)
+    with REPORT.open("a", encoding="utf-8") as report:
+        report.write(text)
 
 
-def main() -> int:
+def run_step(name: str) -> bool:
+    record(f"\n## {name}\n\n```\n")
+    command, root = [sys.executable, "-u", *STEPS[name]], Path(__file__).parents[1]
+    with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        limit = threading.Timer(STEP_SECONDS, process.kill)
+        limit.start()
+        try:
+            for line in process.stdout or ():
+                record(line)
+            status = process.wait()
+            too_slow = not limit.is_alive()
+        finally:
+            limit.cancel()
+    verdict = f"stopped after {STEP_SECONDS} s" if too_slow else f"exit status {status}"
+    record(f"```\n\n{name}: {verdict}\n")
+    return status == 0
+
+
+def main(names: list[str]) -> int:
+    if unknown := [name for name in names if name not in STEPS]:
+        raise BplatError(f"there is no step {unknown[0]!r}: choose among {', '.join(STEPS)}")
     gpu_name(0)
     driver = subprocess.getoutput("nvidia-smi --query-gpu=driver_version --format=csv,noheader")
-    command = [sys.executable, "-m", "pytest", "-v", "--no-header", "--tb=short", "-m", "gpu", "tests/gpu"]
-    print("running the GPU tests, which compile and build engines: this takes minutes", file=sys.stderr)
-    tests = subprocess.run(
-        command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-    report = f"# GPU report\n\n{benchmark.describe_machine()}, driver {driver}, Python {platform.python_version()}\n\n"
-    report += f"## Tests\n\n```\n{tests.stdout}```\n"
-    try:
-        report += "\n## Speed\n\n```\n{}\n```\n".format("\n".join(speeds()))
-    finally:
-        write_atomically(Path("gpu-report.md"), report)
-        print(report)
-    return tests.returncode
+    record(f"\n# {describe_machine()}, driver {driver}, Python {platform.python_version()}\n")
+    passed = [run_step(name) for name in names or STEPS]
+    return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":
     try:
-        sys.exit(main())
+        sys.exit(main(sys.argv[1:]))
     except BplatError as error:
         sys.exit(f"error: {error}")

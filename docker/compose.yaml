@@ -16,7 +16,7 @@ services:
   gpu:
     <<: *common
     image: bplat:gpu
-    build: {context: .., dockerfile: docker/gpu.Dockerfile}
+    build: {context: .., dockerfile: docker/gpu.Dockerfile, args: {TENSORRT: "${TENSORRT:-tensorrt}"}}
     volumes: ["${MODELS:-../bplat/pretrained}:/models:ro", "engines:/cache"]
     deploy:
       resources:

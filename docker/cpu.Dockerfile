@@ -13,6 +13,7 @@ COPY --from=build /opt/bplat /opt/bplat
 ENV PATH=/opt/bplat/bin:$PATH \
     PYTHONDONTWRITEBYTECODE=1 \
     BPLAT_HOST=0.0.0.0 \
+    BPLAT_WORKERS=auto \
     BPLAT_DEVICE=cpu
 USER 10001:10001
 EXPOSE 8000

@@ -3,19 +3,24 @@
 ARG BASE=python:3.12.11-slim-bookworm
 
 FROM ${BASE} AS build
+# tensorrt, whose libraries come from NVIDIA's own package index, or tensorrt-rtx, for RTX cards.
+ARG TENSORRT=tensorrt
 COPY . /src
-RUN sh /src/docker/install.sh gpu /src /opt/bplat
+RUN sh /src/docker/install.sh "$TENSORRT" /src /opt/bplat
 
 FROM ${BASE}
 COPY --from=build /opt/bplat /opt/bplat
 RUN install -d -o 10001 -g 10001 /cache
 # With BPLAT_DEVICE=cuda, a container without a GPU stops instead of serving from the CPU.
-ENV PATH=/opt/bplat/bin:$PATH \
+# GKE mounts the driver under /usr/local/nvidia, and leaves it to the image to look there.
+ENV PATH=/opt/bplat/bin:$PATH:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     PYTHONDONTWRITEBYTECODE=1 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     CUDA_CACHE_PATH=/cache/cuda \
     BPLAT_CACHE=/cache \
     BPLAT_HOST=0.0.0.0 \
+    BPLAT_WORKERS=auto \
     BPLAT_DEVICE=cuda
 VOLUME /cache
 USER 10001:10001

@@ -4,6 +4,10 @@ kind: Deployment
 metadata:
   name: bplat
 spec:
+  # By default a new pod must start before an old one stops, and so would wait for a spare GPU.
+  # With a single replica, an update therefore pauses the service.
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels: {app: bplat}
   template:
@@ -12,7 +16,7 @@ spec:
     spec:
       enableServiceLinks: false # they would set BPLAT_PORT
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 80 # the drain (10), then at most 62 for the requests in hand
+      terminationGracePeriodSeconds: 80 # the drain (10), then at most 62 for the requests already accepted
       securityContext:
         runAsNonRoot: true
         fsGroup: 10001
