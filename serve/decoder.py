@@ -15,6 +15,7 @@ from bplat.images.decode import as_seen, memory_needed, open_image
 from bplat.images.fit import Box, field_of_view, fit
 from bplat.runtime.backend import Pixels
 from bplat.serve.budget import Budget
+from bplat.serve.errors import SlowDecodeError
 from bplat.serve.served_model import ServedModel
 from bplat.serve.settings import MIB
 from bplat.serve.threads import run_in
@@ -28,10 +29,6 @@ QUICK_MEMORY = 4 * MIB
 
 SMALL_BODY = 2**16  # parsing this much takes less time than handing it to a thread
 PARSING_MEMORY = 8  # times the body's size, at most: as text, a byte can become four
-
-
-class SlowDecodeError(Exception):
-    """The image's header shows a cost, or the budget a wait, that would delay other requests."""
 
 
 @dataclass(frozen=True)

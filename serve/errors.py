@@ -16,6 +16,10 @@ class Refusal(Exception):
         self.status = status
 
 
+class SlowDecodeError(Exception):
+    """The image's header shows a cost, or the budget a wait, that would delay other requests."""
+
+
 STATUSES: list[tuple[type[Exception], int]] = [
     (UnsupportedImageError, 415),
     (ImageTooLargeError, 413),

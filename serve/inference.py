@@ -8,7 +8,8 @@ from functools import partial
 from bplat.errors import ImageError
 from bplat.runtime.backend import Pixels
 from bplat.serve.context import RequestContext
-from bplat.serve.decoder import QUICK_FILE_BYTES, Decoder, SlowDecodeError
+from bplat.serve.decoder import QUICK_FILE_BYTES, Decoder
+from bplat.serve.errors import SlowDecodeError
 from bplat.serve.served_model import Answer, ServedModel
 
 

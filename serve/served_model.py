@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bplat.errors import ImageError
 from bplat.explain.maps import Explainer
 from bplat.runtime.backend import Logits, Pixels
 from bplat.runtime.loaded import LoadedModel
 from bplat.serve.admission import Admission
 from bplat.serve.batcher import Batcher
+from bplat.serve.errors import SlowDecodeError
 from bplat.serve.metrics import Metrics, ModelMetrics
 
 Input = Pixels | Callable[[], Pixels]  # an image, or a decode that its batch's thread will do
@@ -73,5 +75,7 @@ class ServedModel:
 def _pixels_or_error(image: Input) -> Pixels | Exception:
     try:
         return image() if callable(image) else image
+    except (ImageError, SlowDecodeError) as error:
+        return type(error)(*error.args)  # a fresh one, whose traceback does not keep the whole batch alive
     except Exception as error:
         return error

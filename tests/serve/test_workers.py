@@ -73,7 +73,8 @@ def test_a_worker_that_dies_is_replaced_and_what_it_held_is_free_again(three):
         assert three.logged("a worker ended")["pid"] == victim
         assert [classify(three).status_code for _ in range(3)] == [200] * 3
         assert "bplat_pending_bytes 10.0" in three.afresh("GET", "/metrics").text
-    assert pids(three) >= {three.logged("a worker is ready")["pid"], *before - {victim}}
+    replacement = three.logged("a worker is ready")["pid"]
+    assert pids(three) == before - {victim} | {replacement}
 
 
 def test_sighup_reaches_every_worker_under_load_and_a_replacement_serves_what_the_others_do(tiny_graph):
