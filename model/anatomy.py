@@ -13,11 +13,11 @@ def classifiers(model: Any) -> list[nn.Module]:
 
 
 def output_layers(model: nn.Module) -> list[nn.Linear | nn.Conv2d]:
-    """The last layer of each classifier, which has one row for each class."""
-    return [
-        [layer for layer in classifier.modules() if isinstance(layer, nn.Linear | nn.Conv2d)][-1]
-        for classifier in classifiers(model)
+    """The layers that have one row for each class. RepViT keeps two in one classifier."""
+    layers = [
+        layer for part in classifiers(model) for layer in part.modules() if isinstance(layer, nn.Linear | nn.Conv2d)
     ]
+    return [layer for layer in layers if len(layer.weight) == len(layers[-1].weight)]
 
 
 def logits_and_map(model: Any, images: Tensor) -> tuple[Tensor, Tensor]:

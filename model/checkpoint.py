@@ -51,7 +51,7 @@ def seal(model: nn.Module, card: Card) -> Card:
 
 
 def save_checkpoint(path: Path, weights: dict[str, Tensor], card: Card) -> Card:
-    weights = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
+    weights = storable(weights)
     with torch.random.fork_rng(devices=[]):
         model = build_model(card).eval()
     model.load_state_dict(weights)
@@ -85,8 +85,12 @@ def parse_checkpoint(content: bytes, path: Path) -> tuple[nn.Module, Card]:
 
 def serialise(model: nn.Module, card: Card) -> bytes:
     """A checkpoint's bytes, for a model that `seal` has already described."""
-    weights = {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
-    return save(weights, {CARD_KEY: card.to_json()})
+    return save(storable(model.state_dict()), {CARD_KEY: card.to_json()})
+
+
+def storable(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Copies, since safetensors refuses tensors that share memory, as some of CoaT's do."""
+    return {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
 
 
 def _reseal_rounded(model: nn.Module, card: Card, path: Path) -> Card:

@@ -1,6 +1,7 @@
-"""The two augmentation pipelines. Both give normalised float images, [B, 3, size, size]."""
+"""The augmentation pipelines. All give normalised float images, [B, 3, size, size]."""
 
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from PIL import Image
@@ -8,6 +9,7 @@ from timm.data import Mixup, create_transform
 from timm.data.auto_augment import rand_augment_transform
 from timm.data.random_erasing import RandomErasing
 from torch import Tensor
+from torch.nn.functional import affine_grid, grid_sample, one_hot
 from torchvision import transforms
 
 from bplat.card import Card
@@ -27,13 +29,43 @@ def light(images: Tensor, flipped: Tensor, recipe: Recipe, card: Card) -> Tensor
     if recipe.flip:
         columns = torch.where(flipped[:, None], columns.flip(1), columns)
     x = images[torch.arange(count, device=device)[:, None, None], rows[:, :, None], columns[:, None, :]] / 255
+    return recoloured(x, recipe, card)
 
+
+def random_crops(flipped: Tensor, recipe: Recipe) -> Tensor:
+    """For `cropped`: one affine map for each image, [B, 2, 3]."""
+    side, x, y = torch.rand(3, len(flipped), device=flipped.device)
+    side = recipe.crop + side * (1 - recipe.crop)
+    x, y = (2 * x - 1) * (1 - side), (2 * y - 1) * (1 - side)
+    width = torch.where(flipped, -side, side) if recipe.flip else side
+    zero = torch.zeros_like(side)
+    return torch.stack([width, zero, x, zero, side, y], 1).view(-1, 2, 3)
+
+
+def cropped(x: Tensor, crops: Tensor, size: int) -> Tensor:
+    """The same crops fit a batch of pictures and a batch of their feature maps, both [B, C, side, side]."""
+    places = affine_grid(crops, [len(x), x.shape[1], size, size], align_corners=False)
+    return grid_sample(x, places, padding_mode="border", align_corners=False)
+
+
+def recoloured(x: Tensor, recipe: Recipe, card: Card) -> Tensor:
+    """From values in 0 to 1, [B, size, size, 3]: colour jitter, normalisation and random erasing."""
     if recipe.color:
-        brightness, contrast, saturation = 1 + recipe.color * (2 * torch.rand(3, count, 1, 1, 1, device=device) - 1)
+        brightness, contrast, saturation = 1 + recipe.color * (2 * torch.rand(3, len(x), 1, 1, 1, device=x.device) - 1)
         x = x.mean(3, keepdim=True).lerp(x, saturation)
         x = (x.mean((1, 2, 3), keepdim=True).lerp(x, contrast) * brightness).clamp(0, 1)
-    x = ((x - x.new_tensor(card.mean)) / x.new_tensor(card.std)).permute(0, 3, 1, 2)
-    return RandomErasing(recipe.erase, mode="pixel", device=device)(x) if recipe.erase else x
+    x = normalise(x, card)
+    return RandomErasing(recipe.erase, mode="pixel", device=x.device)(x) if recipe.erase else x
+
+
+def normalise(x: Tensor, card: Card) -> Tensor:
+    return ((x - _constant(tuple(card.mean), x.device)) / _constant(tuple(card.std), x.device)).permute(0, 3, 1, 2)
+
+
+@cache
+def _constant(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """Made once, since copying a list to a GPU waits for it."""
+    return torch.tensor(values, dtype=torch.float32, device=device)
 
 
 def deit(recipe: Recipe, card: Card) -> Callable[[Image.Image], Tensor]:
@@ -65,4 +97,8 @@ def mix(images: Tensor, labels: Tensor, recipe: Recipe, classes: int) -> tuple[T
         even = len(images) // 2 * 2  # timm mixes pairs
         mixer = Mixup(recipe.mixup, recipe.cutmix, label_smoothing=recipe.smoothing, num_classes=classes)
         return mixer(images[:even], labels[:even])
-    return images, torch.nn.functional.one_hot(labels, classes) * (1 - recipe.smoothing) + recipe.smoothing / classes
+    return images, smoothed(labels, recipe, classes)
+
+
+def smoothed(labels: Tensor, recipe: Recipe, classes: int) -> Tensor:
+    return one_hot(labels, classes) * (1 - recipe.smoothing) + recipe.smoothing / classes

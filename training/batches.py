@@ -1,9 +1,12 @@
 """The batch of each step. It depends only on the seed, the step and the rank, so a resumed run repeats it exactly."""
 
 import random
-from collections.abc import Iterator
+import sys
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +20,9 @@ from bplat.training import augment
 from bplat.training.processes import Processes
 from bplat.training.recipe import Recipe
 from bplat.training.splits import Split
+from bplat.training.stopping import signals_blocked
+
+Task = tuple[tuple[int, ...], Tensor]  # a step's seed, and its indices
 
 
 def mixed_seed(*parts: int) -> int:
@@ -47,42 +53,61 @@ class Batches:
     def per_epoch(self) -> int:
         return max(1, len(self.split) // (self.batch_size * self.processes.count))
 
-    def from_step(self, first: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def from_step(self, first: int) -> Generator[tuple[Tensor, ...], None, None]:
         """Images and soft targets, on the device, from step `first` to the end of its epoch."""
         epoch, done = divmod(first, self.per_epoch)
-        device, rank, card = self.processes.device, self.processes.rank, self.split.card
+        rank = self.processes.rank
         tasks = [((self.seed, first + i, rank), indices) for i, indices in enumerate(self.order(epoch)[done:])]
-        if self._cache is not None:
-            source: Iterator[Tensor] = (self._cache[indices.to(device)] for _, indices in tasks)
-        else:
-            workers = min(16, usable_cores() // self.processes.count - 1) if device.type == "cuda" else 0
-            pictures = _Pictures(self.split, self.recipe)
-            source = iter(
-                DataLoader(pictures, None, sampler=tasks, num_workers=max(0, workers), pin_memory=workers > 0)
-            )
+        with self._pictures(tasks) as pictures:
+            for (key, indices), images in zip(tasks, pictures, strict=True):
+                reseed(*key, 1)
+                yield self.augmented(images, indices, epoch)
 
-        for (key, indices), images in zip(tasks, source, strict=True):
-            reseed(*key, 1)
-            images = images.to(device, non_blocking=True)
-            if self.recipe.augment == "light":
-                # Each image is flipped in every other epoch, which shows both sides sooner than chance would.
-                images = augment.light(images, ((indices + epoch) % 2 == 1).to(device), self.recipe, card)
-            yield augment.mix(images, self.split.labels[indices].to(device), self.recipe, len(card.classes))
+    def augmented(self, images: Tensor, indices: Tensor, epoch: int) -> tuple[Tensor, ...]:
+        send, card = self.processes.send, self.split.card
+        if self.recipe.augment == "light":
+            images = augment.light(images, send(self.flipped(indices, epoch)), self.recipe, card)
+        return augment.mix(images, send(self.split.labels[indices]), self.recipe, len(card.classes))
+
+    @staticmethod
+    def flipped(indices: Tensor, epoch: int) -> Tensor:
+        """Each image is flipped in every other epoch, which shows both sides sooner than chance would."""
+        return (indices + epoch) % 2 == 1
 
     def order(self, epoch: int) -> Tensor:
         """This process's indices, [steps, batch]."""
         labels, seed = self.split.labels, mixed_seed(self.seed, epoch)
         needed = self.per_epoch * self.batch_size * self.processes.count
+        pool = torch.arange(len(labels))
         if self.recipe.balance and self.split.unequal:
+            given = self.split.given_labels
             generator = torch.Generator().manual_seed(seed)
-            pool = torch.multinomial(1 / labels.bincount()[labels].double(), len(labels), True, generator=generator)
-        else:
-            pool = torch.arange(len(labels))
+            chances = 1 / given.bincount()[given].double()
+            pool[: len(given)] = torch.multinomial(chances, len(given), replacement=True, generator=generator)
         # DeiT repeats only across processes; asking for one replica's stream gives a single process repeats too.
         sampler = RepeatAugSampler(pool, 1, 0, num_repeats=self.recipe.repeats, selected_round=0)
         sampler.set_epoch(seed)
         stream = pool[list(sampler)][torch.arange(needed) % len(labels)]
         return stream.view(self.per_epoch, self.batch_size, -1)[..., self.processes.rank]
+
+    @contextmanager
+    def _pictures(self, tasks: list[Task]) -> Iterator[Iterator[Tensor]]:
+        """Each task's pictures on the device: from the cache, or decoded, by worker processes if a GPU is waiting."""
+        cache, device, send = self._cache, self.processes.device, self.processes.send
+        if cache is not None:
+            yield (cache[send(indices)] for _, indices in tasks)
+            return
+        pictures = _Pictures(self.split, self.recipe)
+        workers = min(16, usable_cores() // self.processes.count - 1)
+        if device.type != "cuda" or workers < 1 or sys.platform != "linux":
+            yield (send(pictures[task]) for task in tasks)
+            return
+        with signals_blocked():
+            loader: Any = iter(DataLoader(pictures, None, sampler=tasks, num_workers=workers, pin_memory=True))
+        try:
+            yield (send(images) for images in loader)
+        finally:
+            loader._shutdown_workers()  # left until exit, they would be sent the SIGTERM that they cannot receive
 
     @cached_property
     def _cache(self) -> Tensor | None:
@@ -97,7 +122,7 @@ class _Pictures(Dataset[Tensor]):
         self.split = split
         self.transform = augment.deit(recipe, split.card) if recipe.augment == "deit" else None
 
-    def __getitem__(self, task: tuple[tuple[int, ...], Tensor]) -> Tensor:
+    def __getitem__(self, task: Task) -> Tensor:
         key, indices = task
         if self.transform is None:
             return self.split.pixels(indices)

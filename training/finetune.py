@@ -4,18 +4,22 @@ import torch
 from torch import Tensor, nn
 
 from bplat.card import Card
+from bplat.model.anatomy import output_layers
 from bplat.progress import short_list
 
 
 def carry_over(source: nn.Module, old: Card, target: nn.Module, new: Card) -> list[str]:
     """Load what fits into `target`, and say in words what was changed or left at its initial value."""
+    if old.size != new.size and "img_size" in new.arguments and hasattr(source, "set_input_size"):
+        source.set_input_size(img_size=(new.size, new.size))  # type: ignore[operator]  # resamples position embeddings
     given, weights = source.state_dict(), target.state_dict()
-    head = next(name for name, module in target.named_modules() if module is target.get_classifier())  # type: ignore[operator]
+    layers = output_layers(target)
+    heads = tuple(f"{name}." for name, module in target.named_modules() if module in layers)
     shared = [name for name in new.classes if name in old.classes]
     resized, fresh = [], []
     for name, weight in weights.items():
         before = given.get(name)
-        if before is not None and name.startswith(f"{head}.") and before.shape[1:] == weight.shape[1:]:
+        if before is not None and name.startswith(heads) and before.shape[1:] == weight.shape[1:]:
             weight[[new.classes.index(c) for c in shared]] = before[[old.classes.index(c) for c in shared]]
         elif before is not None and before.shape == weight.shape:
             weight.copy_(before)

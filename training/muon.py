@@ -15,6 +15,8 @@ MOMENTUM = 0.95
 
 
 class Muon(torch.optim.Optimizer):
+    _step_supports_amp_scaling = True  # or torch's GradScaler would wait for the GPU at each fp16 step
+
     def __init__(self, params: Iterable[Tensor], lr: float, weight_decay: float) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
 
@@ -34,6 +36,8 @@ class Muon(torch.optim.Optimizer):
     def _nesterov(self, weight: Tensor) -> Tensor:
         state, gradient = self.state[weight], weight.grad
         assert gradient is not None
+        if hasattr(self, "found_inf") and hasattr(self, "grad_scale"):  # an overflowed gradient counts as zero
+            gradient = torch.where(self.found_inf > 0, 0, gradient / self.grad_scale)
         if not state:
             state["momentum"] = torch.zeros_like(weight)
         return gradient.lerp(state["momentum"].lerp_(gradient, 1 - MOMENTUM), MOMENTUM)

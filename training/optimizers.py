@@ -5,13 +5,18 @@ from timm.scheduler import CosineLRScheduler, PolyLRScheduler
 from timm.scheduler.scheduler import Scheduler
 from torch import nn
 
+from bplat.model.anatomy import classifiers
 from bplat.training.muon import Muon
 from bplat.training.recipe import Recipe
 
 
-def build_optimizers(model: nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]:
+def build_optimizers(
+    model: nn.Module, recipe: Recipe, projection: nn.Module | None = None
+) -> list[torch.optim.Optimizer]:
     """Muon takes the hidden matrices and dense convolutions, AdamW the rest. Vectors and tables are not decayed."""
-    head = set(model.get_classifier().parameters())  # type: ignore[operator]
+    extra = [projection] if projection else []
+    head = set(nn.ModuleList([*classifiers(model), *extra]).parameters())
+    model = nn.ModuleList([model, *extra])
     layers = [module for module in model.modules() if isinstance(module, nn.Linear | nn.Conv2d)]
     hidden = {layer.weight for layer in layers if layer.weight.shape[1] > 3 and recipe.optimizer == "muon"} - head
     decayed = {layer.weight for layer in layers} - hidden
@@ -28,6 +33,7 @@ def build_schedule(optimizer: torch.optim.Optimizer, recipe: Recipe, steps_per_e
     steps = recipe.epochs * steps_per_epoch
     warmup = min(round(recipe.warmup_epochs * steps_per_epoch), steps // 2)
     shared = {"lr_min": recipe.min_lr, "warmup_t": warmup, "warmup_lr_init": 1e-6, "t_in_epochs": False}
+    # timm warns of a decay that lasts one step. That step has the full rate, however long the decay.
     if recipe.schedule == "cosine":
-        return CosineLRScheduler(optimizer, steps, **shared)
-    return PolyLRScheduler(optimizer, steps - warmup, power=1.0, warmup_prefix=True, **shared)
+        return CosineLRScheduler(optimizer, max(2, steps), **shared)
+    return PolyLRScheduler(optimizer, max(2, steps - warmup), power=1.0, warmup_prefix=True, **shared)

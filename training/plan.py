@@ -1,100 +1,104 @@
 """From what a user asked for, and the data, to a recipe and a card."""
 
-from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
-import timm
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
-from bplat.card import Card, Resize
+from bplat.card import Card
 from bplat.data.samples import Dataset
 from bplat.errors import BplatError
-from bplat.model.config import VARIANTS, default_patch
+from bplat.families import family_of
+from bplat.model.hub import BACKBONE_SIZE, DEFAULT_BACKBONE, Source, find_source, is_default_backbone
+from bplat.progress import warn
 from bplat.training import recipe as recipes
+from bplat.training.options import Options
 from bplat.training.recipe import Recipe
 from bplat.training.splits import typical_side
 
-
-@dataclass(frozen=True)
-class Options:
-    """What the user typed. None means that they left it to us."""
-
-    variant: str | None = None
-    arch: str | None = None
-    pretrained: bool | None = None
-    init: str | None = None
-    img_size: int | None = None
-    resize: Resize | None = None
-    recipe: str | None = None
-    seed: int | None = None
-    overrides: dict[str, Any] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        if self.arch and self.variant:
-            raise BplatError("pass --variant or --arch, not both")
-        if self.pretrained and (not self.arch or self.init):
-            raise BplatError("--pretrained goes with --arch; to start from a checkpoint, pass --init alone")
-
-    def check_against(self, saved: "Options", card: Card) -> None:
-        """A resumed run keeps its settings: a flag may be repeated or left out, but not changed."""
-        assert card.training
-        before = asdict(saved) | card.training.recipe | {"recipe": saved.recipe or "fast", "seed": saved.seed or 0}
-        before |= {"variant": card.architecture.removeprefix("bplat_"), "img_size": card.size, "resize": card.resize}
-        for name, value in (asdict(self) | self.overrides).items():
-            if name != "overrides" and value is not None and value != before.get(name):
-                raise BplatError(f"cannot resume with {name} {value}: the run began with {before.get(name)}")
+BACKBONE_RATE = 2e-5  # for fine-tuning the default backbone, which the usual rate would wreck
+FROZEN_SETTINGS = ("freeze", "balance", "keep", "model")  # the others are about gradient steps
 
 
-def plan(options: Options, dataset: Dataset, out: Path, start: Card | None) -> tuple[Recipe, Card]:
-    """`start` is the card of `--init`."""
-    architecture = options.arch or f"bplat_{options.variant or 'n'}"
-    if start:
-        if (options.arch or options.variant) and architecture != start.architecture:
-            raise BplatError(f"{options.init} is a {start.architecture}, not a {architecture}")
-        architecture = start.architecture
-    if not timm.is_model(architecture):
-        raise BplatError(f"timm knows no architecture called {architecture!r}")
-    variant = architecture.removeprefix("bplat_")
+def choose_source(options: Options, start: Card | None) -> Source:
+    """`start`, here and below, is the card of `--init`."""
+    asked = options.arch or (f"bplat_{options.variant}" if options.variant else None)
+    if start is None:
+        return find_source(asked or (DEFAULT_BACKBONE if options.pretrained else "bplat_n"))
+    if asked and find_source(asked).architecture != start.architecture:
+        raise BplatError(f"{options.init} is a {start.architecture}, not a {asked}")
+    return replace(find_source(start.architecture), arguments=start.arguments)
 
-    samples = dataset.splits["train"]
+
+def choose_recipe(options: Options, source: Source, images: int, start: Card | None) -> Recipe:
+    """`images` counts the unlabelled pictures too."""
+    frozen_before = bool(start and start.training and start.training.recipe.get("freeze"))
+    usually_frozen = (options.pretrained and not options.arch) or (frozen_before and not options.teacher)
+    if options.overrides.get("freeze", usually_frozen):
+        return _frozen(options)
+
     if options.recipe == "paper":
-        recipe = recipes.paper(variant, options.overrides.get("batch_size"))
+        recipe = recipes.paper(family_of(source.architecture).variant, options.overrides.get("batch_size"))
     else:
         # On a CPU, Muon's iteration on a hub model's wide layers costs more than the gradients do.
-        recipe = recipes.fast(
-            len(samples), bool(start or options.pretrained), "adamw" if options.pretrained else "muon"
-        )
+        optimizer: Any = "adamw" if options.pretrained or frozen_before else "muon"
+        fine_tuning = bool(start or options.pretrained)
+        recipe = recipes.fast(images, fine_tuning, optimizer)
+        if fine_tuning and is_default_backbone(source.architecture):
+            recipe = replace(recipe, optimizer="adamw", lr=BACKBONE_RATE)
+    if options.teacher:
+        recipe = recipes.taught(recipe, images)
     recipe = replace(recipe, **options.overrides)
+    if options.teacher and (recipe.augment != "light" or recipe.mixup or recipe.cutmix):
+        raise BplatError("a teacher's maps follow only crops and flips: leave out --recipe paper, mixup and cutmix")
+    return recipe
 
-    size = options.img_size or default_size(variant, typical_side(samples))
-    if start and not options.img_size and variant in VARIANTS:
-        size = start.size
-    arguments = (start.arguments if start else {}) | recipe.model
-    if variant in VARIANTS:
-        arguments = {"patch_size": default_patch(VARIANTS[variant], size)} | arguments
-    if variant in VARIANTS or _takes_img_size(architecture):
-        arguments["img_size"] = size
+
+def choose_card(
+    name: str,
+    options: Options,
+    source: Source,
+    recipe: Recipe,
+    dataset: Dataset,
+    start: Card | None,
+    teacher: Card | None,
+) -> Card:
+    size = options.img_size or (start.size if start else _size(options, source, recipe, dataset))
+    arguments = family_of(source.architecture).arguments_for(size, source.arguments | recipe.model)
 
     mean, std = IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
     if start:
         mean, std = start.mean, start.std
     elif options.pretrained:
-        weights = timm.get_pretrained_cfg(architecture)
-        mean, std = weights.mean, weights.std
-    resize = options.resize or ("crop" if options.recipe == "paper" and size > 32 else "squash")
-    name = out.resolve().name
-    return recipe, Card(name, architecture, arguments, size, resize, list(mean), list(std), dataset.classes, True)
+        mean, std = source.config.mean, source.config.std
+    if ancestor := start or teacher:
+        resize = options.resize or ancestor.resize
+    else:
+        resize = options.resize or ("crop" if options.recipe == "paper" and size > 32 else "squash")
+    card = Card(name, source.architecture, arguments, size, resize, list(mean), list(std), dataset.classes, True)
+    return at_size(card, size)  # a hub model or a checkpoint may have brought an `img_size` of its own
 
 
-def default_size(variant: str, side: int) -> int:
-    """The images' own size, up to 64 px for `n` and 224 for the rest, rounded to one that fits."""
-    size = max(16, min(side, 64 if variant == "n" else 224))
-    step = 2 * default_patch(VARIANTS[variant], size) if variant in VARIANTS else 32
-    return -(-size // step) * step
+def at_size(card: Card, size: int) -> Card:
+    arguments = card.arguments | {"img_size": size} if "img_size" in card.arguments else card.arguments
+    return replace(card, size=size, arguments=arguments)
 
 
-def _takes_img_size(architecture: str) -> bool:
-    """timm marks the architectures that are built for one size; the others would refuse the argument."""
-    config = timm.get_pretrained_cfg(architecture)
-    return bool(config and config.fixed_input_size)
+def _frozen(options: Options) -> Recipe:
+    if options.teacher:
+        raise BplatError("a student's backbone cannot be frozen: leave out --freeze, or --teacher")
+    if not options.pretrained and not options.init:
+        warn("--freeze without --pretrained or --init keeps a backbone of random weights")
+    unused = [name for name in options.overrides if name not in FROZEN_SETTINGS] + ["recipe"] * bool(options.recipe)
+    if unused:
+        warn(f"a frozen backbone is fitted in one pass, so {', '.join(unused)} has no effect: see --no-freeze")
+    return replace(recipes.frozen(), **{name: value for name, value in options.overrides.items() if name not in unused})
+
+
+def _size(options: Options, source: Source, recipe: Recipe, dataset: Dataset) -> int:
+    if options.pretrained and is_default_backbone(source.architecture):
+        return BACKBONE_SIZE
+    if options.pretrained and recipe.freeze:
+        return source.config.input_size[-1]  # it cannot adapt to another
+    size = family_of(source.architecture).default_size(typical_side(dataset.splits["train"]))
+    return max(size, source.config.min_input_size[-1]) if source.config.min_input_size else size

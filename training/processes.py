@@ -29,6 +29,13 @@ class Processes:
             dist.all_reduce(values)
         return values.cpu()
 
+    def any(self, condition: bool) -> bool:
+        return bool(self.total(torch.tensor(float(condition)))) if self.count > 1 else condition
+
+    def send(self, values: Tensor) -> Tensor:
+        """To the device, without waiting for it: a copy from memory that is not pinned would."""
+        return values.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else values
+
     def wait(self) -> None:
         self.total(torch.zeros(()))
 

@@ -1,14 +1,17 @@
-"""The two recipes, and how a user changes one."""
+"""The recipes, and how a user changes one."""
 
 import difflib
 import math
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from bplat.errors import BplatError
+
+TAUGHT_IMAGES = 125_000  # that a student is shown, counting repeats, if its usual epochs would show it fewer
+MOST_TAUGHT_EPOCHS = 100
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,9 @@ class Recipe:
     keep: Literal["best", "last"] = "best"  # "last" also holds out no images
     amp: Literal["auto", "on", "off"] = "auto"
     compile: Literal["auto", "on", "off"] = "auto"
+    freeze: bool = False  # fit only the classifier
+    crop: float = 0.55  # with a teacher, in place of `shift`: the smallest crop, as a share of the side
+    map_loss: float = 4.0  # with a teacher: the weight of matching its map of features
     model: dict[str, Any] = field(default_factory=dict)  # arguments of the architecture
 
     def __post_init__(self) -> None:
@@ -54,6 +60,8 @@ class Recipe:
 def _check(name: str, kind: object, value: Any) -> tuple[bool, str]:
     if get_origin(kind) is Literal:
         return value in get_args(kind), " or ".join(get_args(kind))
+    if name == "crop":
+        return type(value) in (int, float) and 0 < value <= 1, "a number in (0, 1]"
     if kind is float:
         below = 1 if name in ("beta2", "smoothing", "drop_path", "centroid_decay", "shift", "color") else math.inf
         return type(value) in (int, float) and 0 <= value < below, f"a number in [0, {below})"
@@ -73,8 +81,19 @@ def fast(images: int, fine_tuning: bool, optimizer: Literal["muon", "adamw"] = "
     return recipe
 
 
-def paper(variant: str, batch_size: int | None) -> Recipe:
-    batch_size = batch_size or {"s": 128, "b": 64}.get(variant, 256)
+def frozen() -> Recipe:
+    """The backbone sees each image once, as it is."""
+    return Recipe(epochs=1, freeze=True, flip=False, shift=0.0, color=0.0)
+
+
+def taught(recipe: Recipe, images: int) -> Recipe:
+    """A student does not overfit as a lone network does, so it trains for longer and keeps its last epoch."""
+    epochs = max(recipe.epochs, min(TAUGHT_IMAGES // images, MOST_TAUGHT_EPOCHS))
+    return replace(recipe, epochs=epochs, keep="last")
+
+
+def paper(variant: str | None, batch_size: int | None) -> Recipe:
+    batch_size = batch_size or {"s": 128, "b": 64}.get(variant or "", 256)
     return Recipe(
         epochs=300,
         batch_size=batch_size,
@@ -97,7 +116,7 @@ def paper(variant: str, batch_size: int | None) -> Recipe:
     )
 
 
-def read_overrides(config: Path | None, settings: Sequence[str]) -> dict[str, Any]:
+def read_overrides(config: Path | None, settings: Mapping[str, Any] | Sequence[str]) -> dict[str, Any]:
     """A TOML file's values, and over them those of each `--set KEY=VALUE`."""
     values: dict[str, Any] = {}
     if config:
@@ -105,14 +124,7 @@ def read_overrides(config: Path | None, settings: Sequence[str]) -> dict[str, An
             values = tomllib.loads(config.read_text(encoding="utf-8-sig"))
         except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
             raise BplatError(f"{config} is not a UTF-8 TOML file: {error}") from error
-    for setting in settings:
-        key, equals, text = (part.strip() for part in setting.partition("="))
-        if not equals:
-            raise BplatError(f"--set takes KEY=VALUE, not {setting!r}")
-        try:
-            value = tomllib.loads(f"value = {text.lower()}")["value"]
-        except tomllib.TOMLDecodeError:
-            value = text
+    for key, value in settings.items() if isinstance(settings, Mapping) else map(_parse_setting, settings):
         if key.startswith("model."):
             values["model"] = values.get("model", {}) | {key.removeprefix("model."): value}
         else:
@@ -122,7 +134,18 @@ def read_overrides(config: Path | None, settings: Sequence[str]) -> dict[str, An
     known = [setting.name for setting in fields(Recipe)]
     for key in values:
         if key not in known:
-            close = difflib.get_close_matches(key, known) or known
-            raise BplatError(f"a recipe has no setting {key!r}: did you mean {', '.join(close)}?")
+            close = difflib.get_close_matches(key, known, n=1)
+            advice = f"did you mean {close[0]}?" if close else "docs/training.md lists them"
+            raise BplatError(f"a recipe has no setting {key!r}: {advice}")
     Recipe(**values)  # a bad value is refused before the data is read
     return values
+
+
+def _parse_setting(setting: str) -> tuple[str, Any]:
+    key, equals, text = (part.strip() for part in setting.partition("="))
+    if not equals:
+        raise BplatError(f"--set takes KEY=VALUE, not {setting!r}")
+    try:
+        return key, tomllib.loads(f"value = {text.lower()}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key, text

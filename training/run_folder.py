@@ -2,25 +2,29 @@
 
 import json
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 from safetensors.torch import save
 from torch import nn
 
 from bplat.card import Card
 from bplat.errors import BplatError
 from bplat.files import write_atomically
-from bplat.model.checkpoint import parse_tensors
+from bplat.model.checkpoint import parse_tensors, storable
+from bplat.training.report import MISTAKES_FILE
 
 STATE_KEY = "bplat.state"
 FORMAT_VERSION = 1
 
 
 @dataclass
-class Progress:
+class RunProgress:
     step: int = 0
     loss_sum: float = 0.0  # over this epoch so far, as is `seconds`
     seconds: float = 0.0
@@ -32,11 +36,12 @@ class Progress:
 class Saved:
     options: dict[str, Any]
     card: Card
-    progress: Progress
+    progress: RunProgress
     tensors: dict[str, torch.Tensor]
 
-    def restore(self, model: nn.Module, optimizers: list[torch.optim.Optimizer]) -> None:
-        model.load_state_dict(self._under("model."))
+    def restore(self, objective: nn.Module, optimizers: list[torch.optim.Optimizer]) -> None:
+        weights = {name: tensor for name, tensor in self.tensors.items() if not name.startswith("optimizer.")}
+        objective.load_state_dict(weights)
         for number, optimizer in enumerate(optimizers):
             state: dict[int, dict[str, torch.Tensor]] = {}
             for name, tensor in self._under(f"optimizer.{number}.").items():
@@ -49,36 +54,76 @@ class Saved:
 
 
 class RunFolder:
+    """A run that replaces another keeps its state in a file of its own until it has a checkpoint."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / "model.safetensors"
         self.state = path / "resume.safetensors"  # exists from the first step to the last
+        self.next_state = path / "resume-next.safetensors"
         self.settings = path / "run.json"
         self.split = path / "split.json"
         self.metrics = path / "metrics.jsonl"
         self.report = path / "report.html"
+        self.mistakes = path / MISTAKES_FILE
         self.events = path / "tensorboard"
+        self.cache = path / "cached-outputs"
+        self.replacing = False
 
-    def refuse_if_used(self) -> None:
-        if self.state.exists():
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system releases the lock when its process ends, so a crash leaves none behind."""
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / ".lock", blocking=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise BplatError(f"another run is using {self.path}: wait for it to end, or pass another --out") from None
+        try:
+            yield
+        finally:
+            unused = bool(made) and all(entry.name == ".lock" for entry in self.path.iterdir())
+            lock.release()
+            if unused:  # a command that was refused leaves nothing
+                with suppress(OSError):
+                    Path(lock.lock_file).unlink(missing_ok=True)
+                    for folder in made:
+                        folder.rmdir()
+
+    def claim(self, overwrite: bool) -> None:
+        """For a new run."""
+        unfinished = self.state.exists() or self.next_state.exists()
+        if unfinished and not overwrite:
             raise BplatError(f"{self.path} holds an unfinished run: pass --resume, --overwrite or another --out")
-        if self.model.exists():
+        if self.model.exists() and not overwrite:
             raise BplatError(f"{self.path} holds a finished run: pass --overwrite or another --out")
+        self.replacing = unfinished or self.model.exists()
 
-    def clear(self) -> None:
-        for file in (self.model, self.state, self.settings, self.split, self.metrics, self.report):
+    def drop_old_run(self) -> None:
+        """Once the new run's checkpoint has taken the place of the old one's."""
+        for file in (self.settings, self.split, self.metrics, self.report, self.mistakes):
             file.unlink(missing_ok=True)
         shutil.rmtree(self.events, ignore_errors=True)
+        self.next_state.replace(self.state)
+        self.replacing = False
+
+    def drop_new_run(self) -> None:
+        self.next_state.unlink(missing_ok=True)
+        self.drop_cache()
+
+    def drop_cache(self) -> None:
+        shutil.rmtree(self.cache, ignore_errors=True)
 
     def save(
         self,
         options: dict[str, Any],
         card: Card,
-        progress: Progress,
-        model: nn.Module,
+        progress: RunProgress,
+        objective: nn.Module,
         optimizers: list[torch.optim.Optimizer],
     ) -> None:
-        tensors = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
+        tensors = objective.state_dict()
         for number, optimizer in enumerate(optimizers):
             for index, state in optimizer.state_dict()["state"].items():
                 tensors |= {f"optimizer.{number}.{index}.{key}": tensor for key, tensor in state.items()}
@@ -88,19 +133,26 @@ class RunFolder:
             "card": card.to_json(),
             "progress": asdict(progress),
         }
-        tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-        write_atomically(self.metrics, "".join(json.dumps(row) + "\n" for row in progress.history))
-        write_atomically(self.state, save(tensors, {STATE_KEY: json.dumps(header)}))
+        if not self.replacing:
+            write_atomically(self.metrics, "".join(json.dumps(row) + "\n" for row in progress.history))
+        write_atomically(self._own_state, save(storable(tensors), {STATE_KEY: json.dumps(header)}))
 
     def load(self) -> Saved:
-        if not self.state.exists():
+        """The latest run's state."""
+        self.replacing = self.next_state.exists()
+        file = self._own_state
+        if not file.exists():
             cause = "its run is finished" if self.model.exists() else "it holds no run"
             raise BplatError(f"nothing to resume in {self.path}: {cause}")
-        tensors, metadata = parse_tensors(self.state.read_bytes(), self.state)
+        tensors, metadata = parse_tensors(file.read_bytes(), file)
         if STATE_KEY not in metadata:
-            raise BplatError(f"{self.state} is not a run's saved state")
+            raise BplatError(f"{file} is not a run's saved state")
         header = json.loads(metadata[STATE_KEY])
         if header["format_version"] > FORMAT_VERSION:
-            raise BplatError(f"{self.state} has format {header['format_version']}: upgrade bplat to resume it")
-        card = Card.from_json(header["card"], self.state)
-        return Saved(header["options"], card, Progress(**header["progress"]), tensors)
+            raise BplatError(f"{file} has format {header['format_version']}: upgrade bplat to resume it")
+        card = Card.from_json(header["card"], file)
+        return Saved(header["options"], card, RunProgress(**header["progress"]), tensors)
+
+    @property
+    def _own_state(self) -> Path:
+        return self.next_state if self.replacing else self.state

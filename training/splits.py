@@ -1,25 +1,29 @@
 """A data set made ready for a run: checked, decoded once, cached if it fits, and split."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bplat.card import Card
-from bplat.data.loading import load
-from bplat.data.samples import Dataset, Sample, digest, fingerprint
-from bplat.data.split import hold_out
+from bplat.card import Card, Resize
+from bplat.data.inspection import Inspection
+from bplat.data.loading import Loaded, load
+from bplat.data.samples import Dataset, Sample, fingerprint
+from bplat.data.seen import Seen
+from bplat.data.split import hold_out, with_copies
 from bplat.errors import BplatError, ImageError
 from bplat.images.decode import MAX_PIXELS, open_image
 from bplat.images.fit import to_input
 from bplat.parallel import map_ahead
-from bplat.progress import short_list, warn
+from bplat.progress import note, short_list, warn
+from bplat.training.lineage import Lineage, inherit
 
+UNLABELLED = -1
 CACHE_BYTES = 2 * 2**30  # a larger split is decoded again at each epoch
 UNEQUAL = 1.5  # the largest class over the smallest
 
@@ -55,8 +59,13 @@ class Split:
         )
 
     @property
+    def given_labels(self) -> Tensor:
+        """Unlabelled pictures come after all the labelled ones."""
+        return self.labels[self.labels != UNLABELLED]
+
+    @property
     def unequal(self) -> bool:
-        counts = self.labels.bincount()
+        counts = self.given_labels.bincount()
         return bool(counts.max() >= UNEQUAL * counts.min())
 
 
@@ -66,6 +75,8 @@ class Splits:
     val: Split | None
     held_out: bool  # whether `val` was taken from the training images
     fingerprint: str
+    withheld: frozenset[str]  # digests of all files that this run or an ancestor held out, here or elsewhere
+    seen_before: Seen  # by the ancestors
 
 
 def check_classes(dataset: Dataset) -> None:
@@ -75,11 +86,8 @@ def check_classes(dataset: Dataset) -> None:
         raise BplatError(f"{dataset.name} has one class, {dataset.classes[0]}: a classifier needs at least two")
     trained = {sample.label for sample in dataset.splits["train"]}
     for name, samples in dataset.splits.items():
-        found = {sample.label for sample in samples}
-        if extra := sorted(found - trained):
+        if extra := sorted({sample.label for sample in samples} - trained):
             raise BplatError(f"the {name} split has classes that the train split lacks: {short_list(extra)}")
-        if missing := sorted(trained - found):
-            warn(f"the {name} split has no images of {short_list(missing)}, so its score says nothing of them")
 
 
 def typical_side(samples: Sequence[Sample]) -> int:
@@ -93,44 +101,93 @@ def typical_side(samples: Sequence[Sample]) -> int:
     return round(median(sides))
 
 
-def prepare(dataset: Dataset, card: Card, seed: int, need_val: bool) -> Splits:
-    train = _read(dataset.splits["train"], card, "reading images")
-    counts = Counter(sample.label for sample in train.samples)
-    if empty := [name for name in card.classes if not counts[name]]:
-        raise BplatError(f"no readable training images of {short_list(empty)}")
-    identity = fingerprint(train.digests)
-
+def prepare(
+    dataset: Dataset, card: Card, seed: int, need_val: bool, ancestors: Sequence[Card] = (), resuming: bool = False
+) -> Splits:
+    """`ancestors` are the cards of `--init` and the teacher. A resumed run's split is the one in its own `card`."""
+    inspection = Inspection()
+    files = read_split(dataset.splits["train"], card, "reading images", partial(inspection.load, "train"))
+    val = None
     if "val" in dataset.splits:
-        val = _read(dataset.splits["val"], card, "reading validation images")
+        val = read_split(dataset.splits["val"], card, "reading validation images", partial(inspection.load, "val"))
         if not len(val):
             raise BplatError("none of the validation images could be read")
-        seen = set(train.contents)
-        if shared := sum(content in seen for content in val.contents):
-            warn(f"{shared} validation images are also training images, which flatters the score")
-        return Splits(train, val, False, identity)
-    if not need_val:
-        return Splits(train, None, False, identity)
+    for line in inspection.warnings(dataset):
+        warn(line)
+    _require_every_class(files, "no readable training images of")
 
-    held = hold_out([sample.label for sample in train.samples], train.contents, seed)
-    if not held:
-        raise BplatError("too few distinct images to hold any out: add more, or pass --set keep=last")
-    if unscored := sorted(set(card.classes) - {train.samples[i].label for i in held}):
-        warn(f"too few images to hold out any of {short_list(unscored)}, so the score says nothing of them")
-    rest = [i for i in range(len(train)) if i not in held]
-    return Splits(train.subset(rest), train.subset(sorted(held)), True, identity)
+    if resuming:
+        assert card.training
+        lineage = Lineage(Seen.of_card(card), frozenset(card.training.held_out))
+        held = {index for index, digest in enumerate(files.digests) if digest in lineage.held_out}
+        if val and card.training.seen is not None:  # a run from before that record scores all that it did
+            val = _unseen(val, lineage.seen | Seen.of_files(files.digests))
+    else:
+        lineage = inherit(ancestors, files.samples, files.digests)
+        val = val and _unseen(val, lineage.seen | Seen.of_files(files.digests))
+        held = _choose_held(files, lineage, seed, add_new=need_val and not val)
+    train = files.subset([index for index in range(len(files)) if index not in held]) if held else files
+    _require_every_class(train, "an earlier run held out every image of")
+
+    withheld = (lineage.held_out | {files.digests[index] for index in held}) - set(train.digests)
+    if val and held:
+        note(f"{len(held)} images of the train split stay out of training, since an earlier run held them out")
+    held_out = bool(held) and not val
+    if held_out:
+        val = files.subset(sorted(held))
+    return Splits(train, val or None, held_out, fingerprint(files.digests), withheld, lineage.seen)
 
 
-def _read(samples: list[Sample], card: Card, description: str) -> Split:
+def read_split(
+    samples: list[Sample],
+    card: Card,
+    description: str,
+    loader: Callable[[Sequence[Sample], int, Resize, str], Iterator[Loaded]] = load,
+) -> Split:
     fits = len(samples) * card.size**2 * 3 <= CACHE_BYTES
     cache = np.empty((len(samples), card.size, card.size, 3), np.uint8) if fits else None
     kept: list[Sample] = []
     digests, contents = [], []
-    for item in load(samples, card.size, card.resize, description):
+    for item in loader(samples, card.size, card.resize, description):
         if cache is not None:
             cache[len(kept)] = item.pixels
         kept.append(item.sample)
         digests.append(item.digest)
-        contents.append(digest(item.pixels.tobytes()))
-    indices = {name: index for index, name in enumerate(card.classes)}
+        contents.append(item.content)
+    indices = {"": UNLABELLED} | {name: index for index, name in enumerate(card.classes)}
     labels = torch.tensor([indices[sample.label] for sample in kept], dtype=torch.int64)
     return Split(kept, labels, digests, contents, None if cache is None else torch.from_numpy(cache[: len(kept)]), card)
+
+
+def _choose_held(files: Split, lineage: Lineage, seed: int, add_new: bool) -> set[int]:
+    # A picture goes by its first file's digest, so that the split does not depend on the image size.
+    first_file = dict(sorted(zip(files.contents, files.digests, strict=True), reverse=True))
+    pictures = [first_file[content] for content in files.contents]
+    inherited = {index for index, digest in enumerate(files.digests) if digest in lineage.held_out}
+    seen = {index for index, digest in enumerate(files.digests) if digest in lineage.seen}
+    if not add_new:
+        return with_copies(inherited, pictures) - with_copies(seen, pictures)
+
+    labels = [sample.label for sample in files.samples]
+    held = hold_out(labels, pictures, seed, inherited, seen)
+    if not held and not seen:
+        raise BplatError("too few distinct images to hold any out: add more, or pass --set keep=last")
+    if not held:
+        warn("an earlier run trained on these images, so none can be held out: this run keeps its last epoch, unscored")
+    elif unscored := sorted(set(labels) - {labels[index] for index in held}):
+        warn(f"too few images to hold out any of {short_list(unscored)}, so the score says nothing of them")
+    return held
+
+
+def _unseen(val: Split, seen: Seen) -> Split:
+    kept = [index for index, digest in enumerate(val.digests) if digest not in seen]
+    if len(kept) == len(val):
+        return val
+    warn(f"{len(val) - len(kept)} validation images are not scored, since this run or an earlier one trains on them")
+    return val.subset(kept)
+
+
+def _require_every_class(split: Split, complaint: str) -> None:
+    present = {sample.label for sample in split.samples}
+    if missing := [name for name in split.card.classes if name not in present]:
+        raise BplatError(f"{complaint} {short_list(missing)}")

@@ -1,28 +1,40 @@
 """`bplat train`."""
 
+import os
 import shlex
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from typer import Option
 
 from bplat.card import Resize
+from bplat.cli.data import LabelColumn, PathColumn
 from bplat.cli.options import DATA_HELP, Device, Threads, Variant
+
+FREEZE_HELP = "Fit only the classifier, or train every layer."
+ARCH_HELP = "A timm architecture in place of BPLAT: NAME[.TAG], hf-hub:OWNER/NAME or local-dir:FOLDER."
 
 
 def train(
     data: Annotated[str, Option(help=DATA_HELP)],
+    out: Annotated[Path | None, Option(help="The run's folder.", show_default="runs/MODEL")] = None,
     variant: Annotated[Variant | None, Option(help="BPLAT's size.", show_default="n")] = None,
+    pretrained: Annotated[
+        bool, Option("--pretrained", help="Start from downloaded weights: --arch's, or else DINOv2-small's.")
+    ] = False,
+    freeze: Annotated[
+        bool | None, Option("--freeze/--no-freeze", help=FREEZE_HELP, show_default="frozen for --pretrained alone")
+    ] = None,
+    arch: Annotated[str | None, Option(help=ARCH_HELP)] = None,
+    init: Annotated[Path | None, Option(help="Fine-tune this checkpoint.")] = None,
+    teacher: Annotated[Path | None, Option(help="Learn from this checkpoint, which has the same classes.")] = None,
+    unlabelled: Annotated[Path | None, Option(help="More pictures, for --teacher to label.")] = None,
+    label_column: LabelColumn = None,
+    path_column: PathColumn = None,
     epochs: Annotated[int | None, Option(min=1, show_default="the recipe's")] = None,
     img_size: Annotated[int | None, Option(min=4, max=4096, show_default="from the data")] = None,
     resize: Annotated[Resize | None, Option(help="How a picture is made square.", show_default="squash")] = None,
     recipe: Annotated[Literal["fast", "paper"] | None, Option(show_default="fast")] = None,
-    out: Annotated[Path | None, Option(help="The run's folder.", show_default="runs/VARIANT")] = None,
-    resume: Annotated[bool, Option("--resume", help="Go on with the unfinished run in --out.")] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out.")] = False,
-    init: Annotated[Path | None, Option(help="Fine-tune this checkpoint.")] = None,
-    arch: Annotated[str | None, Option(help="A timm architecture in place of BPLAT.")] = None,
-    pretrained: Annotated[bool, Option("--pretrained", help="Download --arch's weights.")] = False,
     batch_size: Annotated[int | None, Option(min=2, show_default="the recipe's")] = None,
     lr: Annotated[float | None, Option(min=0, show_default="the recipe's")] = None,
     no_flip: Annotated[bool, Option("--no-flip", help="Never mirror a picture.")] = False,
@@ -31,29 +43,24 @@ def train(
     config: Annotated[Path | None, Option(help="A TOML file of recipe settings.")] = None,
     settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="One recipe setting.")] = None,
     seed: Annotated[int | None, Option(min=0, show_default="0")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with the unfinished run in --out.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out.")] = False,
     device: Device = "auto",
     threads: Threads = None,
 ) -> None:
     """Train a classifier and leave OUT/model.safetensors."""
-    import torch
+    flags = dict(locals())  # each is a keyword of the function
+    flags["set"] = flags.pop("settings") or []
 
-    from bplat.machine import usable_cores
-    from bplat.training.plan import Options
-    from bplat.training.recipe import read_overrides
-    from bplat.training.run import train as run
+    from bplat.training import api
 
-    flags: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "lr": lr}
-    flags |= {"flip": False} if no_flip else {}
-    flags |= {"color": 0.0} if no_color else {}
-    flags |= {"mixup": 0.0, "cutmix": 0.0} if no_mix else {}
-    overrides = read_overrides(config, settings or []) | {key: flags[key] for key in flags if flags[key] is not None}
-    start = str(init) if init else None
-    options = Options(variant, arch, pretrained or None, start, img_size, resize, recipe, seed, overrides)
-
-    torch.set_num_threads(threads or min(torch.get_num_threads(), usable_cores()))
-    out = out or Path("runs", arch or variant or "n")
-    if checkpoint := run(data, out, options, device, resume=resume, overwrite=overwrite):
-        graph = shlex.quote(str(checkpoint.with_suffix(".onnx")))
-        print(f"Saved {checkpoint} and {checkpoint.with_name('report.html')}. Next:")
-        print(f"  bplat export --checkpoint {shlex.quote(str(checkpoint))} --out {graph} --data {shlex.quote(data)}")
-        print(f"  bplat serve --model {graph}")
+    checkpoint = api.train(**flags)
+    if os.environ.get("RANK", "0") != "0":  # under torchrun, one process speaks
+        return
+    graph = str(checkpoint.with_suffix(".onnx"))
+    export = ["bplat", "export", "--checkpoint", str(checkpoint), "--out", graph, "--data", data]
+    export += ["--label-column", label_column] if label_column else []
+    export += ["--path-column", path_column] if path_column else []
+    print(f"Saved {checkpoint} and {checkpoint.with_name('report.html')}. Next:")
+    print(f"  {shlex.join(export)}")
+    print(f"  {shlex.join(['bplat', 'serve', '--model', graph])}")

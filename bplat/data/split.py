@@ -87,7 +87,7 @@ def for_scoring(dataset: Dataset, card: Card, split: str = "auto") -> Selection:
                 warnings.append(f"left out {left_out} of the {name} split's images, since the model trained on them")
             if unseen:
                 return Selection(name, unseen, warnings)
-            if split == name or len(dataset.splits) == 1:
+            if split == name or not (card.training and card.training.held_out and "train" in dataset.splits):
                 return Selection(name, samples, _flattery(len(samples), len(samples), card))
     held, rest, trained_on = split_by_card(dataset.splits.get("train", []), card)
     if held and split in ("auto", "val"):

@@ -87,3 +87,25 @@ def test_muon_takes_the_step_that_torchs_does():
         for optimizer in optimizers:
             optimizer.step()
     assert (ours - theirs).norm() < 0.03 * (theirs - start).norm()  # torch's iterates in bfloat16
+
+
+def test_muon_unscales_fp16_gradients_itself_and_takes_an_overflow_as_zero():
+    def momentum(scaler, factor):
+        weight = torch.nn.Parameter(torch.ones(4, 4))
+        optimizer = Muon([weight], 0.1, 0)
+        scaler.scale((weight * factor).sum()).backward()
+        scaler.step(optimizer)
+        assert weight.isfinite().all()
+        return optimizer.state[weight]["momentum"]
+
+    assert torch.equal(
+        momentum(torch.amp.GradScaler("cpu"), 3), momentum(torch.amp.GradScaler("cpu", enabled=False), 3)
+    )
+    assert not momentum(torch.amp.GradScaler("cpu"), torch.inf).any()
+
+
+@pytest.mark.parametrize("schedule", ["cosine", "linear"])
+def test_a_run_of_one_step_has_the_full_rate_and_no_warning(schedule, caplog):
+    optimizer = torch.optim.SGD([torch.zeros(1)], 0.1)
+    build_schedule(optimizer, Recipe(epochs=1, schedule=schedule), 1).step_update(0)
+    assert (optimizer.param_groups[0]["lr"], caplog.records) == (0.1, [])

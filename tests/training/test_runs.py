@@ -1,39 +1,22 @@
 import json
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
-from bplat import Classifier
+from bplat import BplatError, Classifier
 from bplat.model import load_checkpoint
-from bplat.training import loop, splits
+from bplat.training import splits
+from bplat.training.api import train
 from tests.pictures import ROOT, write_classes
-
-TINY = ["--set", "model.width=32", "--set", "model.depth=2", "--batch-size", "8", "--threads", "1", "--device", "cpu"]
-
-
-def version(run):
-    return load_checkpoint(f"{run}/model.safetensors")[1].version
-
-
-def losses(run):
-    return [json.loads(line)["loss"] for line in Path(run, "metrics.jsonl").read_text().splitlines()]
-
-
-def at_step(monkeypatch, step, action):
-    real = loop.Trainer._step
-
-    def hooked(self, images, targets):
-        if self.progress.step == step:
-            action(images)
-        return real(self, images, targets)
-
-    monkeypatch.setattr(loop.Trainer, "_step", hooked)
+from tests.training.runs import TINY, at_step, losses, version
 
 
 def test_a_folder_is_learnt_and_then_scored_only_on_its_held_out_images(cli):
@@ -41,6 +24,8 @@ def test_a_folder_is_learnt_and_then_scored_only_on_its_held_out_images(cli):
     (data / "red/broken.jpg").write_bytes(b"\xff\xd8\xff")
     trained = cli("train", "--data", data, "--epochs", 6, "--lr", 0.005, *TINY)
     assert trained.code == 0, trained.err
+    assert "--pretrained is likely to score far higher" in trained.err
+    assert re.search(r"validation [\d.]+% \([\d.]+ to [\d.]+\)", trained.err)
     for said in ("skipping red/broken.jpg", "16 px (squash), patch 2", "48 training images, 12 held out", "unequal"):
         assert said in trained.err
     assert "bplat export --checkpoint runs/n/model.safetensors" in trained.out
@@ -117,34 +102,40 @@ def test_data_too_large_to_cache_trains_to_the_same_weights(cli, colours, monkey
 
 
 def test_fine_tuning_takes_new_classes_and_a_new_size(cli, colours):
-    cli("train", "--data", colours, "--epochs", 1, "--out", "first", *TINY)
+    cli("train", "--data", colours, "--epochs", 1, "--resize", "pad", "--out", "first", *TINY)
     data = write_classes(Path("new"), {"grey": 5, "red": 5})
     flags = ["--img-size", 24, "--lr", 0, "--set", "warmup_epochs=0", "--epochs", 1, "--out", "second"]
     outcome = cli("train", "--data", data, "--init", "first/model.safetensors", *flags)
-    assert "rows for grey" in outcome.err and "resized 4 position bias tables" in outcome.err
+    assert "rows for grey" in outcome.err and "resized 2 position bias tables" in outcome.err
     (first, _), (second, card) = (load_checkpoint(f"{run}/model.safetensors") for run in ("first", "second"))
-    assert (card.size, card.classes) == (24, ["grey", "red"])
+    assert (card.size, card.resize, card.classes) == (24, "pad", ["grey", "red"])
     assert torch.equal(second.head.weight[1], first.head.weight[2])
-    assert torch.equal(second.blocks[1].attention.qkv.weight, first.blocks[1].attention.qkv.weight)
+    assert torch.equal(second.blocks[0].attention.qkv.weight, first.blocks[0].attention.qkv.weight)
 
 
-def test_a_timm_architecture_trains_and_exports(cli, colours):
-    assert cli("train", "--data", colours, "--arch", "test_resnet", "--epochs", 1, "--out", "other").code == 0
-    exported = cli("export", "--checkpoint", "other/model.safetensors", "--images", 16)
-    assert exported.code == 0, exported.out + exported.err
-    assert "no cluster heads" in cli("explain", colours / "red/0.png", "--model", "other.onnx", "--out", "x.png").err
+def test_python_trains_in_a_thread_with_the_flags_as_keywords(cli, colours):
+    settings = {"model.width": 32, "model.depth": 1}
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(train, colours, Path("python"), epochs=1, batch_size=8, set=settings, threads=1, device="cpu")
+    assert run.result() == Path("python/model.safetensors")
+    cli("train", "--data", colours, "--epochs", 1, "--out", "command", *TINY)
+    assert version("python") == version("command")
+    for mistake, cause in [({"epochs": 0}, "epochs must be"), ({"resize": "fill"}, "squash or pad or crop")]:
+        with pytest.raises(BplatError, match=cause):
+            train(colours, "refused", **mistake)
 
 
-def test_two_processes_end_with_identical_centroids_and_weights(colours):
+def test_two_processes_share_a_teachers_work_and_end_with_identical_centroids_and_weights(colours, first_run):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*launcher, "--nproc-per-node=2", ROOT / "tests/training/two_processes.py", "train", "--data", colours]
+    command += ["--teacher", first_run]
     done = subprocess.run([*command, "--epochs", "2", *TINY], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     first, second = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
     assert not torch.equal(first["stem.norms.0.running_mean"], second["stem.norms.0.running_mean"])  # their data differ
     assert all(torch.equal(first[name], second[name]) for name in first if "running_" not in name)
     assert first["blocks.0.attention.sbla.router.updates"] > 10
-    assert len(losses("runs/n")) == 2
+    assert len(losses("runs/n")) == 2 and done.stdout.count("Saved") == 1
 
 
 @pytest.mark.parametrize(
@@ -153,18 +144,22 @@ def test_two_processes_end_with_identical_centroids_and_weights(colours):
         ({"": {"red": 3}}, [], "one class, red"),
         ({"": {"red": 3, "blue": 0}}, [], "blue has no images"),
         ({"": {"red": 1, "blue": 1}}, [], "too few distinct images"),
-        ({"train": {"red": 2, "blue": 2}, "val": {"Red": 1}}, [], "the train split lacks: Red"),
+        ({"train": {"red": 2, "blue": 2}, "val": {"red": 1, "pink": 1}}, [], "the train split lacks: pink"),
         ({"": {"red": 3, "blue": 3}}, ["--img-size", 30], "use 24 or 32"),
         ({"": {"red": 3, "blue": 3}}, ["--set", "epohcs=2"], "did you mean epochs"),
         ({"": {"red": 3, "blue": 3}}, ["--set", "flip=sometimes"], "flip must be true or false"),
         ({"": {"red": 3, "blue": 3}}, ["--set", "model.wings=2"], "wings"),
         ({"": {"red": 3, "blue": 3}}, ["--arch", "nonesuch"], "no architecture"),
+        ({"": {"red": 3, "blue": 3}}, ["--arch", "resnet18.a1_in1kk", "--pretrained"], "has no tag 'a1_in1kk'"),
+        ({"": {"red": 3, "blue": 3}}, ["--set", "zzz=2"], "no setting 'zzz': docs/training.md lists them"),
+        ({"": {"red": 3, "blue": 3}}, ["--unlabelled", "data"], "needs a --teacher"),
+        ({"": {"red": 3, "blue": 3}}, ["--variant", "n", "--pretrained"], "BPLAT has no pretrained weights"),
     ],
 )
 def test_a_mistake_is_named_and_nothing_is_written(cli, layout, flags, cause):
     for split, counts in layout.items():
         write_classes(Path("data", split), counts)
-    outcome = cli("train", "--data", "data", *flags)
+    outcome = cli("train", "--data", "data", "--epochs", 1, *flags)
     assert outcome.code == 1
     assert cause in outcome.err
     assert not Path("runs").exists()

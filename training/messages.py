@@ -1,0 +1,44 @@
+"""What a run tells its user."""
+
+from bplat.evaluation import Scores, with_interval
+from bplat.progress import note
+from bplat.training.recipe import Recipe
+from bplat.training.report_advice import still_rising
+from bplat.training.setup import Setup
+
+SMALL_FOLDER = 5000  # training images
+
+
+def announce(setup: Setup) -> None:
+    card, splits, options = setup.card, setup.splits, setup.options
+    patch = f", patch {card.arguments['patch_size']}" if "patch_size" in card.arguments else ""
+    weights = sum(weight.numel() for weight in setup.model.parameters())
+    note(f"{card.architecture}, {weights / 1e6:.2f} M parameters, {card.size} px ({card.resize}){patch}")
+
+    val = "none held out"
+    if splits.val:
+        val = f"{len(splits.val)} {'held out' if splits.held_out else 'for validation'}"
+    unlabelled = len(setup.images) - len(splits.train)
+    note(f"{len(splits.train)} training images, {val}" + (f", {unlabelled} unlabelled" if unlabelled else ""))
+    if setup.recipe.balance and splits.train.unequal:
+        note("the classes are unequal: giving them equal weight")
+
+    if len(setup.images) < SMALL_FOLDER and not (options.pretrained or options.init or options.teacher):
+        note("with so few images, --pretrained is likely to score far higher than training from scratch")
+    if options.teacher and not unlabelled:
+        note("most of a teacher's gain comes from unlabelled pictures: add any that you have with --unlabelled")
+
+
+def epoch_line(row: dict[str, float], recipe: Recipe, score: Scores | None) -> str:
+    line = f"loss {row['loss']:.3f}, {row['seconds']:.0f} s"
+    if not recipe.freeze:
+        line = f"epoch {row['epoch']}/{recipe.epochs}: {line}"
+    if score:
+        line += f", validation {with_interval(score.top1, score.top1_interval)}"
+        line += f", balanced {with_interval(score.balanced, score.balanced_interval)}"
+    return line
+
+
+def advise_on_length(recipe: Recipe, history: list[dict[str, float]]) -> None:
+    if still_rising(history):
+        note(f"validation was still rising at the end: --epochs {2 * recipe.epochs} may score higher")

@@ -1,0 +1,60 @@
+"""What the user asked for."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, get_args
+
+from bplat.card import Card, Resize
+from bplat.errors import BplatError
+from bplat.families import family_of
+from bplat.model.config import VARIANTS
+
+CHOICES = {"variant": tuple(VARIANTS), "resize": get_args(Resize), "recipe": ("fast", "paper")}
+MOVABLE = ("teacher", "unlabelled")  # paths whose contents are checked instead
+
+
+@dataclass(frozen=True)
+class Options:
+    """None means that the user left it to us."""
+
+    variant: str | None = None
+    arch: str | None = None
+    pretrained: bool | None = None
+    init: str | None = None
+    img_size: int | None = None
+    resize: Resize | None = None
+    recipe: str | None = None
+    seed: int | None = None
+    overrides: dict[str, Any] = field(default_factory=dict)
+    teacher: str | None = None
+    unlabelled: str | None = None
+    label_column: str | None = None
+    path_column: str | None = None
+
+    def check(self) -> None:
+        """For a new run."""
+        for name, choices in CHOICES.items():
+            if (value := getattr(self, name)) not in (None, *choices):
+                raise BplatError(f"{name} must be {' or '.join(choices)}, not {value!r}")
+        for name, least in (("img_size", 4), ("seed", 0)):
+            if (value := getattr(self, name)) is not None and (type(value) is not int or value < least):
+                raise BplatError(f"{name} must be a whole number of at least {least}, not {value!r}")
+        if self.arch and self.variant:
+            raise BplatError("pass --variant or --arch, not both")
+        if self.pretrained and self.init:
+            raise BplatError("pass --pretrained or --init, not both")
+        if self.pretrained and (self.variant or (self.teacher and not self.arch)):
+            raise BplatError("BPLAT has no pretrained weights: train with --pretrained, then pass that as --teacher")
+        if self.unlabelled and not self.teacher:
+            raise BplatError("--unlabelled needs a --teacher to label the pictures")
+
+    def resumed(self, saved: "Options", card: Card) -> "Options":
+        """A resumed run keeps its settings: a flag may be repeated or left out, but not changed."""
+        assert card.training
+        before = asdict(saved) | {"freeze": False} | card.training.recipe | saved.overrides
+        before |= {"recipe": saved.recipe or "fast", "seed": saved.seed or 0}
+        before |= {"variant": family_of(card.architecture).variant, "img_size": card.size, "resize": card.resize}
+        moved = {name: getattr(self, name) for name in MOVABLE if getattr(self, name) and getattr(saved, name)}
+        for name, value in (asdict(self) | self.overrides).items():
+            if name != "overrides" and name not in moved and value is not None and value != before.get(name):
+                raise BplatError(f"cannot resume with {name} {value}: the run began with {before.get(name)}")
+        return Options(**asdict(saved) | moved)

@@ -1,0 +1,52 @@
+"""What a fixed network makes of each image: computed once, and kept on disk, where a resumed run finds it."""
+
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from bplat.data.samples import digest
+from bplat.files import write_atomically
+from bplat.progress import track
+from bplat.training.processes import Processes
+from bplat.training.splits import Split
+from bplat.training.stopping import Stopped
+
+CHUNK = 32  # images a file
+
+Compute = Callable[[Tensor], dict[str, Tensor]]  # from indices of the split to tensors with one row for each
+
+
+class OutputCache:
+    def __init__(self, parent: Path, split: Split) -> None:
+        self.folder = parent / digest("".join(split.digests).encode())  # renamed files come in another order
+        self.chunks = torch.arange(len(split)).split(CHUNK)
+
+    def fill(self, compute: Compute, title: str, processes: Processes, stop: threading.Event) -> None:
+        """Each process computes its share, and then what it cannot see because another machine holds it."""
+        numbers = range(len(self.chunks))
+        for share in (numbers[processes.rank :: processes.count], numbers):
+            missing = [number for number in share if not self._file(number).exists()]
+            for number in track(missing, title, len(missing), hidden=not processes.leader):
+                if stop.is_set():
+                    break
+                with torch.no_grad():
+                    outputs = {name: rows.cpu().contiguous() for name, rows in compute(self.chunks[number]).items()}
+                write_atomically(self._file(number), save(outputs))
+            if processes.any(stop.is_set()):
+                raise Stopped
+
+    def rows(self, name: str, indices: Tensor) -> Tensor:
+        rows = []
+        for index in indices.tolist():
+            number, row = divmod(index, CHUNK)
+            with safe_open(self._file(number), "pt") as file:
+                rows.append(file.get_slice(name)[row].clone())
+        return torch.stack(rows)
+
+    def _file(self, number: int) -> Path:
+        return self.folder / f"{number}.safetensors"
