@@ -1,7 +1,7 @@
 """What a small folder can reach, by each route: python -m benchmarks.small_folder DATA UNLABELLED UNSEEN [ROW...]
 
-Each row trains on one thread and is then scored on UNSEEN, which chooses nothing. The rows after "taught" take as many
-steps as it did. Run it again to go on: a finished row is only printed, and an unfinished one resumes.
+Each row trains on one thread and is then scored on UNSEEN, which chooses nothing. The last three rows take as many
+steps as "taught" did. Run it again to go on: a finished row is only scored, and an unfinished one resumes.
 """
 
 import json
@@ -21,9 +21,9 @@ ROWS = ["pretrained", "taught", "default", "no-teacher", "no-unlabelled", "windo
 BPLAT = [sys.executable, "-m", "bplat"]
 
 
-def flags(row: str, unlabelled: Path, runs: Path) -> list[str]:
+def flags(row: str, unlabelled: Path, runs: Path, taught_epochs: int | None) -> list[str]:
     teacher = ["--teacher", str(runs / "pretrained/model.safetensors")]
-    taught = [*teacher, "--unlabelled", str(unlabelled)]
+    taught = [*teacher, "--unlabelled", str(unlabelled), *(["--epochs", str(taught_epochs)] if taught_epochs else [])]
     if row in ("no-teacher", "no-unlabelled"):
         training = load_checkpoint(runs / "taught/model.safetensors")[1].training
         assert training
@@ -57,6 +57,7 @@ def main(
     unseen: Path,
     rows: Annotated[list[str] | None, typer.Argument(help=", ".join(ROWS))] = None,
     runs: Path = Path("runs/small-folder"),
+    epochs: Annotated[int | None, typer.Option(help="Of the taught run.", show_default="the recipe's")] = None,
 ) -> None:
     runs.mkdir(parents=True, exist_ok=True)
     for row in rows or ROWS:
@@ -64,7 +65,7 @@ def main(
         unfinished = (out / "resume.safetensors").exists()
         if unfinished or not (out / "model.safetensors").exists():
             command = [*BPLAT, "train", "--data", str(data), "--out", str(out), "--threads", "1"]
-            train(command + flags(row, unlabelled, runs) + ["--resume"] * unfinished, out)
+            train(command + flags(row, unlabelled, runs, epochs) + ["--resume"] * unfinished, out)
         command = [*BPLAT, "eval", "--data", str(unseen), "--model", str(out / "model.safetensors"), "--json"]
         score = json.loads(subprocess.check_output([*command, "--threads", "1"]))
         top1 = with_interval(score["top1"], interval(round(score["top1"] * score["images"]), score["images"]))
