@@ -19,6 +19,13 @@ export async function call(path, parameters = {}, file = null) {
   }
 }
 
+/** Resolves to a file that the service holds. */
+export async function download(url) {
+  const { status, body } = await send(url);
+  if (status !== 200) throw failure(status);
+  return body;
+}
+
 /** The command that classifies a picture from `source`: a file's name, or a URL. */
 export function curlLine(source, parameters) {
   const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
@@ -44,8 +51,9 @@ async function send(url, file) {
   }
   try {
     const reply = await fetch(url, request);
-    const isJson = reply.headers.get("Content-Type")?.includes("json");
-    return { status: reply.status, json: isJson ? await reply.json() : null };
+    const { status, headers } = reply;
+    const isJson = headers.get("Content-Type")?.includes("json");
+    return isJson ? { status, json: await reply.json() } : { status, body: await reply.blob() };
   } catch {
     if (timeout.signal.aborted) throw new Error("The service did not answer in time.");
     throw new Error("The service cannot be reached. Check that it is running.");
@@ -56,7 +64,10 @@ async function send(url, file) {
 
 /** `detail` is the service's own message. A reply from a proxy has none. */
 function failure(status, detail) {
-  if (status === 413) return new FileError(`This picture is too large${detail ? `: ${detail}` : " to send"}.`);
+  if (status === 413) {
+    const limit = detail?.match(/limit of (.+)/)?.[1];
+    return new FileError(limit ? `This picture is too large: the limit is ${limit}.` : "This picture is too large.");
+  }
   if (status === 429) return new Error("The service is busy. Try again in a moment.");
   if (status > 501) return new Error("The service is not answering. It may be restarting, so try again in a moment.");
   if (typeof detail !== "string") return new Error("The request did not get through to the service.");

@@ -1,6 +1,6 @@
 // One picture's card: waiting, then its classes and its picture, or an error.
 
-import { call, curlLine } from "./api.js";
+import { call, curlLine, download } from "./api.js";
 import { $, element, FileError, showError } from "./dom.js";
 import { Explorer } from "./explorer.js";
 import { currentModel } from "./header.js";
@@ -10,7 +10,7 @@ export class Card {
   #result; // replaced at each attempt, so that a late reply to an earlier one changes nothing on the page
   #revealing = false;
 
-  /** `picture` is `{ file, name }`, and has `url` too if the file came from the service. */
+  /** `picture` is `{ name, file }`, or `{ name, url }` for one that the service holds. */
   constructor(picture) {
     this.#picture = picture;
     this.article = $("#card").content.firstElementChild.cloneNode(true);
@@ -24,7 +24,7 @@ export class Card {
   }
 
   wait() {
-    this.#result = $(".result", this.article).cloneNode();
+    this.#result = element("div", { className: "result", ariaLive: "polite" });
     $(".result", this.article).replaceWith(this.#result);
     $(".answered-by", this.article).textContent = "";
     $(".error", this.article).hidden = true;
@@ -34,9 +34,13 @@ export class Card {
   async classify() {
     this.wait();
     const result = this.#result;
-    const { file } = this.#picture;
-    const fail = (error) => result.isConnected && showError($(".error", this.article), error, () => this.classify());
+    const setError = (error) => {
+      if (!result.isConnected) return;
+      $(".waiting", this.article).hidden = true;
+      showError($(".error", this.article), error, () => this.classify());
+    };
     try {
+      const file = (this.#picture.file ??= await download(this.#picture.url));
       await checkReadable(file);
       const model = await currentModel();
       const ask = (path, parameters) => call(path, { model: model.name, ...parameters }, file);
@@ -44,11 +48,10 @@ export class Card {
       if (!result.isConnected) return;
       this.#showAnswer(reply, model);
       await showPreview(result, await ask("preview"));
-      if (model.parameters.clusters) await new Explorer(result, ask, reply.artifact, fail).open();
+      if (model.parameters.clusters) await new Explorer(result, ask, reply.artifact, setError).open();
     } catch (error) {
-      fail(error);
+      setError(error);
     }
-    if (result.isConnected) $(".waiting", this.article).hidden = true;
   }
 
   #showAnswer(reply, model) {
@@ -91,7 +94,7 @@ async function showPreview(result, { image, view }) {
   await preview.decode();
   $(".frame", result).style.setProperty("--aspect", preview.naturalWidth / preview.naturalHeight);
   const [left, top] = view;
-  if (left > 0 || top > 0) $("figcaption", result).textContent = "The model sees only this middle part of the picture.";
+  $("figcaption", result).hidden = left === 0 && top === 0;
   $(".picture", result).hidden = false;
 }
 

@@ -8,11 +8,11 @@ export function element(tag, properties, ...children) {
   return node;
 }
 
-/** Fill an `.error` notice. It offers Retry unless the fault lies in the file. */
+/** Fill an `.error` notice, or hide it if `error` is null. It offers Retry unless the fault lies in the file. */
 export function showError(notice, error, retry) {
-  $("span", notice).textContent = error.message;
+  notice.hidden = !error;
+  $("span", notice).textContent = error?.message;
   Object.assign($("button", notice), { hidden: error instanceof FileError, onclick: retry });
-  notice.hidden = false;
 }
 
 /** A fault of the file, which trying again cannot mend. */

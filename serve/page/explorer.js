@@ -14,9 +14,9 @@ export class Explorer {
   maps = null;
   latestRequest = 0;
 
-  /** `ask(path, parameters)` sends the picture to the model whose `artifact` answered it. `fail` shows an error. */
-  constructor(root, ask, artifact, fail) {
-    Object.assign(this, { root, ask, artifact, fail });
+  /** `ask(path, parameters)` sends the picture to the model whose `artifact` answered it. */
+  constructor(root, ask, artifact, setError) {
+    Object.assign(this, { root, ask, artifact, setError });
     this.canvas = $("canvas", root);
     this.selects = { layer: $(".layer", root), head: $(".head", root) };
     this.buttons = [...$(".views", root).children];
@@ -89,9 +89,10 @@ export class Explorer {
     const reply = await this.ask("explain", parameters).catch((error) => ({ error }));
     if (request !== this.latestRequest) return;
     this.canvas.ariaBusy = "false";
-    if (reply.error) return this.fail(reply.error);
-    if (reply.artifact !== this.artifact) return this.fail(new Error("The model has changed since this answer."));
+    if (reply.error) return this.setError(reply.error);
+    if (reply.artifact !== this.artifact) return this.setError(new Error("The model has changed since this answer."));
 
+    this.setError(null);
     this.maps = reply.maps;
     fill(this.selects.layer, this.maps.layers, this.maps.layer);
     fill(this.selects.head, this.maps.heads, this.maps.head);

@@ -11,13 +11,14 @@ export function colourOf(cluster) {
 
 /** Each patch in its cluster's colour. A patch of several clusters gets a stripe of each. */
 export function drawClusters(pen, maps) {
-  pen.globalAlpha = 0.55;
+  Object.assign(pen, { globalAlpha: 0.55, strokeStyle: "white", lineWidth: 1.5 });
   clustersByPatch(maps).forEach((clusters, patch) => {
     const [x, y, width, height] = boxOf(pen, maps, patch);
     clusters.forEach((cluster, stripe) => {
       pen.fillStyle = colourOf(cluster);
       pen.fillRect(x + (stripe * width) / clusters.length, y, width / clusters.length, height);
     });
+    pen.strokeRect(x, y, width, height);
   });
   pen.globalAlpha = 1;
 }
@@ -38,7 +39,7 @@ export function drawDots(pen, maps) {
   for (const patch of clickablePatches(maps)) {
     const [x, y, width, height] = boxOf(pen, maps, patch);
     pen.beginPath();
-    pen.arc(x + width / 2, y + height / 2, Math.min(6, width / 7, height / 7), 0, 2 * Math.PI);
+    pen.arc(x + width / 2, y + height / 2, Math.min(8, width / 7, height / 7), 0, 2 * Math.PI);
     pen.fill();
     pen.stroke();
   }

@@ -6,7 +6,6 @@ import { droppedPictures } from "./folders.js";
 import { refreshHeader } from "./header.js";
 
 const MAX_PICTURES = 50; // at a time
-const SAMPLE = new URL("page/sample.jpg", location);
 const cards = [];
 
 function tell(text) {
@@ -42,22 +41,17 @@ async function addDropped(transfer) {
   add(pictures);
 }
 
-async function addSample() {
-  const reply = await fetch(SAMPLE).catch(() => null);
-  if (!reply?.ok) return tell("The sample could not be fetched. Check that the service is running.");
-  add([{ file: await reply.blob(), name: "sample.jpg", url: SAMPLE }]);
-}
-
 $("#files").onchange = ({ target }) => {
   addFiles(target.files);
   target.value = "";
 };
-$("#sample").onclick = addSample;
+$("#sample").onclick = () => add([{ name: "sample.jpg", url: new URL("page/sample.jpg", location) }]);
 $("#choice select").onchange = () => {
   refreshHeader();
   classifyInTurn([...cards]);
 };
 document.addEventListener("paste", (event) => addFiles(event.clipboardData.files));
+document.addEventListener("dragenter", (event) => event.preventDefault());
 document.addEventListener("dragover", (event) => {
   event.preventDefault();
   document.body.classList.add("dragging");

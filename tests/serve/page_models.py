@@ -8,10 +8,10 @@ from bplat import pretrained
 from bplat.card import CARD_KEY, Card
 
 
-def variant(path, *, clusters=True, **changes):
+def variant(path, **changes):
     graph = onnx.load(pretrained.GRAPH)
     (entry,) = (entry for entry in graph.metadata_props if entry.key == CARD_KEY)
     card = replace(Card.from_json(entry.value, path), name=path.stem, **changes)
-    entry.value = (card if clusters else replace(card, export=replace(card.export, probes=[]))).to_json()
+    entry.value = card.to_json()
     onnx.save(graph, path)
     return path

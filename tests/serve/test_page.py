@@ -6,9 +6,10 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
-from tests.pictures import CAT, drawn_png
+from tests.pictures import CAT, drawn_png, encode
 from tests.serve.page_models import variant
 from tests.serve.process import serving
 from tests.tools import program
@@ -24,6 +25,7 @@ def upload(page, name, content):
 
 def drop(page, path):
     """As from a file manager: a script's own drop event cannot carry a folder."""
+    page.locator("#classes").hover(trial=True)  # waits until the page is drawn and has stopped moving
     devtools = page.context.new_cdp_session(page)
     data = {"items": [], "files": [str(path.resolve())], "dragOperationsMask": 1}
     for kind in ("dragEnter", "dragOver", "drop"):
@@ -67,7 +69,7 @@ def test_the_page_works_behind_a_path_prefix(page, server):
     page.click("#sample")
     expect(page.locator(".legend")).to_contain_text("Cluster 0")
     expect(page.locator("pre")).to_contain_text(f"{server.url}/tools/bplat/classify")
-    assert page.locator("nav a").evaluate("link => link.href") == f"{server.url}/tools/bplat/docs"
+    assert page.locator("footer a").evaluate("link => link.href") == f"{server.url}/tools/bplat/docs"
     assert outside_prefix == []
 
 
@@ -96,6 +98,7 @@ def test_a_file_that_cannot_be_classified_gets_plain_words_and_no_retry(page, se
     for content, words in [
         (b"", "This file is empty."),
         (b'{"notes": 1}', "This file is not an image in an accepted format (JPEG"),
+        (encode(Image.new("1", (70_000, 1))), "This picture is too large: the limit is 65,535"),
         (CAT.read_bytes()[:2000], "This picture is damaged or incomplete."),
     ]:
         upload(page, "picture.jpg", content)
@@ -143,7 +146,11 @@ def test_a_large_folder_is_cut_short_and_says_so(page, server):
 def test_a_proxys_error_gets_plain_words_and_retry_mends_it(page, server):
     page.goto(server.url)
     error = page.locator("article .error").first
-    for status, words in [(413, "too large to send"), (200, "did not get through"), (502, "may be restarting")]:
+    for status, words in [
+        (413, "This picture is too large."),
+        (200, "did not get through"),
+        (502, "may be restarting"),
+    ]:
         reply = {"status": status, "content_type": "text/html", "body": "<h1>nginx</h1>"}
         page.route("**/classify?*", lambda route, _, reply=reply: route.fulfill(**reply), times=1)
         page.set_input_files("#files", CAT)
@@ -160,8 +167,8 @@ def test_a_frozen_service_times_out_and_the_page_follows_its_restart_with_anothe
         page.set_input_files("#files", CAT)
         expect(page.locator(".inside")).to_be_visible()
         first.process.send_signal(signal.SIGSTOP)
-        with page.expect_request("**/models"):
-            upload(page, "second.png", drawn_png(1))
+        with page.expect_request("**/sample.jpg"):
+            page.click("#sample")
         newer, older = page.locator("article").all()
         expect(newer.get_by_text("Waiting for the service")).to_be_visible()
         page.clock.fast_forward(20_000)

@@ -2,12 +2,16 @@
 
 import base64
 import io
+import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
 from playwright.sync_api import expect
 
+from bplat.export.exporter import to_graph
+from tests.models import TINY, lively
 from tests.pictures import CAT, encode
 from tests.serve.page_models import variant
 from tests.serve.process import serving
@@ -22,7 +26,9 @@ WHITE = [255, 255, 255, 255]
 def service(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     models = [variant(folder / f"{mode}.onnx", resize=mode) for mode in ("squash", "crop", "pad")]
-    models.append(variant(folder / "plain.onnx", clusters=False, classes=list("abcdefghij")))
+    model, card = lively("n", cluster_heads=0, **TINY)
+    models.append(folder / "plain.onnx")
+    models[-1].write_bytes(to_graph(model, replace(card, name="plain", classes=list("abcdefghij"))).content)
     with serving("--threads", 1, *(flag for path in models for flag in ("--model", path))) as running:
         yield running
 
@@ -151,10 +157,16 @@ def test_clicks_land_on_the_right_patch_of_a_padded_picture(page, service):
 
 def test_choosing_a_model_without_clusters_answers_again_and_invites_no_click(page, service):
     open_picture(page, service)
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
     page.select_option("#choice select", "plain")
     expect(page.locator("h1")).to_have_text("plain")
-    expect(page.locator("li span").first).to_have_text("d")  # where the bundled model has "cat"
+    expect(page.locator("li span").first).to_have_text(re.compile("^[a-j]$"))
     expect(page.locator("pre")).to_contain_text("classify?model=plain")
     expect(page.locator(".frame img")).to_be_visible()
-    expect(page.locator("canvas")).to_be_hidden()
-    assert "click" not in page.locator("article").inner_text().lower()
+    expect(page.locator(".frame img")).to_have_css("filter", "none")
+    page.click("#sample")  # by its answer, any request for the first picture's maps has been sent
+    expect(page.locator("ol")).to_have_count(2)
+    assert not [url for url in requests if "explain" in url]
+    expect(page.locator("canvas, .inside, .error").locator("visible=true")).to_have_count(0)
+    assert "click" not in page.locator("#results").inner_text().lower()
