@@ -9,15 +9,17 @@ from bplat.cli.options import Model
 from bplat.errors import BplatError
 from bplat.progress import printable
 
-SHOWN = 384  # px; the picture is drawn at up to twice this
+SHOWN = 384  # px; about the side at which the picture is drawn
 
 
 def explain(
-    image: Annotated[Path, Argument()],
+    image: Annotated[Path, Argument(help="The picture to explain.")],
     out: Annotated[Path, Option(help="The PNG file to write.")],
     model: Model = None,
-    layer: Annotated[int | None, Option(min=0, show_default="three quarters of the way up")] = None,
-    head: Annotated[int, Option(min=0, help="Counts the cluster heads.")] = 0,
+    layer: Annotated[
+        int | None, Option(min=0, help="Counts from 0.", show_default="three quarters of the way up")
+    ] = None,
+    head: Annotated[int, Option(min=0, help="Counts the cluster heads from 0.")] = 0,
     query: Annotated[str, Option(metavar="X,Y", help="In fractions, 0 to 1, of the upright image.")] = "0.5,0.5",
 ) -> None:
     """Draw a position's cluster and attention, as in the paper's Figure 4."""
@@ -32,11 +34,11 @@ def explain(
     if out.suffix.lower() != ".png" or out.resolve() == image.resolve():
         raise BplatError("--out must be a .png file other than the image itself")
     point, data = parse_query(query), image.read_bytes()
-    loaded = load_model(model, device="cpu")
-    card = loaded.card
     picture = as_seen(open_image(data, SHOWN), SHOWN)
-    pixels, view = to_input(data, card.size, card.resize), field_of_view(*picture.size, card.resize)
-    logits, maps = Explainer(loaded).explain(pixels, view, point, layer, head)
+    with load_model(model, device="cpu") as loaded:
+        card = loaded.card
+        pixels, view = to_input(data, card.size, card.resize), field_of_view(*picture.size, card.resize)
+        logits, maps = Explainer(loaded).explain(pixels, view, point, layer, head)
     (best,) = top_predictions(logits, card, 1)
     title = printable(f"{image.name}: {best.label} {best.score:.0%}")
     write_atomically(out, draw(picture, maps, title))

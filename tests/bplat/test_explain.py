@@ -1,9 +1,12 @@
+import io
+
 import numpy as np
 import pytest
 from PIL import Image
 
 from bplat import pretrained
-from bplat.explain.maps import Explainer, QueryError
+from bplat.explain.figure import draw
+from bplat.explain.maps import Cluster, Explainer, Maps, QueryError
 from bplat.images.fit import field_of_view, to_input
 from bplat.model.pixels import PixelModel
 from bplat.runtime.loaded import LoadedModel
@@ -45,3 +48,20 @@ def test_the_command_draws_a_figure_and_names_a_mistake(cli):
         assert figure.width == 1200
     assert "from 0 to 5" in cli("explain", CAT, "--layer", 6, "--out", "maps.png").err
     assert "two fractions" in cli("explain", CAT, "--query", "120,80", "--out", "maps.png").err
+
+
+@pytest.mark.parametrize("resize", ["squash", "pad", "crop"])
+def test_the_figure_lights_the_attended_patch_and_dims_what_the_model_does_not_see(resize):
+    attention = [0.0] * 16
+    attention[6] = 1.0
+    view = field_of_view(200, 100, resize)
+    maps = Maps(0, 1, 0, 1, 4, view, 9, [Cluster([9], [6])], [0], attention)
+    with Image.open(io.BytesIO(draw(Image.new("RGB", (200, 100), (0, 250, 0)), maps, "猫 " * 400))) as figure:
+        pixels = np.asarray(figure)
+    rows, columns = np.nonzero((pixels[..., 0] == 0) & (pixels[..., 1] >= 50))
+    whole = pixels[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1, 1]
+    query, attended = whole[:, :384], whole[:, -384:]
+    y, x = np.argwhere(attended == 250).mean(0) / attended.shape
+    assert x == pytest.approx(view[0] + 2.5 / 4 * (view[2] - view[0]), abs=0.01)
+    assert y == pytest.approx(view[1] + 1.5 / 4 * (view[3] - view[1]), abs=0.01)
+    assert query[0, -1] == (50 if resize == "crop" else 250)
