@@ -1,6 +1,6 @@
 """The share of each set of pictures that a model marks as unfamiliar, and what the check costs.
 
-    python -m benchmarks.unfamiliar model.onnx other-photos more-photos --images 1000
+python -m benchmarks.unfamiliar model.onnx other-photos more-photos --images 1000
 """
 
 import argparse

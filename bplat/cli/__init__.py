@@ -9,27 +9,30 @@ from typing import Annotated
 import typer
 
 from bplat import __version__
-from bplat.cli import bench, classify, data, engine, evaluate, explain, export, serve, train
+from bplat.cli import audit, bench, classify, data, engine, evaluate, explain, export, serve, train
+from bplat.cli.help import Command, Group
 from bplat.errors import BplatError
 from bplat.progress import printable
 
 EXTRA_OF = {
     **dict.fromkeys(["torch", "torchvision", "timm", "safetensors", "pyarrow", "onnxscript", "jinja2"], "train"),
+    **dict.fromkeys(["matplotlib", "huggingface_hub"], "train"),
     "openvino": "openvino",
     "ray": "ray",
 }
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command(context_settings={"auto_envvar_prefix": "BPLAT"})(serve.serve)
-app.command()(classify.classify)
-app.command()(data.data)
-app.command()(train.train)
-app.command("eval")(evaluate.evaluate)
-app.command()(export.export)
-app.command()(engine.engine)
-app.command()(export.parity)
-app.command()(explain.explain)
-app.command()(bench.bench)
+app = typer.Typer(cls=Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command(cls=Command, context_settings={"auto_envvar_prefix": "BPLAT"})(serve.serve)
+app.command(cls=Command)(classify.classify)
+app.command(cls=Command)(data.data)
+app.command(cls=Command)(audit.audit)
+app.command(cls=Command)(train.train)
+app.command("eval", cls=Command)(evaluate.evaluate)
+app.command(cls=Command)(export.export)
+app.command(cls=Command)(engine.engine)
+app.command(cls=Command)(export.parity)
+app.command(cls=Command)(explain.explain)
+app.command(cls=Command)(bench.bench)
 
 
 def _version(asked: bool) -> None:
@@ -54,7 +57,7 @@ def main() -> None:
 def run_script(command: Callable[..., None]) -> None:
     """Run one command as a program of its own."""
     script = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-    script.command()(command)
+    script.command(cls=Command)(command)
     _guarded(script)
 
 

@@ -117,3 +117,9 @@ def test_a_split_is_seeded_keeps_copies_together_and_leaves_every_class_in_train
 def test_a_split_takes_the_same_share_of_each_class():
     labels = ["a"] * 100 + ["b"] * 20
     assert Counter(labels[i] for i in hold_out(labels, list(map(str, range(120))), 0)) == {"a": 20, "b": 4}
+
+
+@pytest.mark.parametrize("command", [[], ["data"], ["audit"], ["train"], ["serve"]])
+def test_a_switch_shows_no_type_in_help(cli, command):
+    text = cli(*command, "--help").out
+    assert "--help" in text and "bool" not in text

@@ -1,0 +1,1 @@
+"""Finding a data set's wrong labels and near-duplicates."""

@@ -1,0 +1,73 @@
+"""Labels that the other images contradict. Each image is judged by a classifier that was fitted without it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bplat.temperature import fit_temperature
+
+FOLDS = 10
+LEAST_SHRINKAGE = 0.1  # of the mean variance, added to each; a set with fewer images for its width gets more
+CHUNK = 4096  # images whose scores for every class are held at once
+
+Features = NDArray[np.float32]  # [images, width]
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    rivals: Indices  # for each image, the likeliest class other than its label
+    scores: NDArray[np.float64]  # the probability of that rival as against the label; NaN where it cannot be judged
+
+
+def judge_labels(features: Features, labels: Indices, groups: Indices) -> Verdicts:
+    """Images of one group stay in one fold, so that a copy cannot vouch for its original."""
+    features = features / np.linalg.norm(features, axis=1, keepdims=True).clip(1e-12)
+    folds = _folds(labels, groups)
+    rivals, leads = np.zeros(len(labels), np.int64), np.full(len(labels), np.nan)
+    for fold in np.unique(folds):
+        judged, others = np.flatnonzero(folds == fold), folds != fold
+        if len(np.unique(labels[others])) < 2:
+            continue
+        weights, biases = _discriminant(features[others], labels[others], labels.max() + 1)
+        for chunk in np.array_split(judged, 1 + len(judged) // CHUNK):
+            logits = features[chunk] @ weights + biases
+            own = np.arange(len(chunk)), labels[chunk]
+            label_logits = logits[own]
+            logits[own] = -np.inf
+            rivals[chunk] = logits.argmax(1)
+            leads[chunk] = logits.max(1) - label_logits
+    leads[~np.isfinite(leads)] = np.nan  # the only image of its class has nothing to be compared with
+    return Verdicts(rivals, _probabilities(leads))
+
+
+def _folds(labels: Indices, groups: Indices) -> Indices:
+    """Each class's groups are dealt out in turn."""
+    fold_of: dict[int, int] = {}
+    for group in groups[np.argsort(labels, kind="stable")].tolist():
+        fold_of.setdefault(group, len(fold_of) % FOLDS)
+    return np.array([fold_of[group] for group in groups.tolist()])
+
+
+def _discriminant(features: Features, labels: Indices, classes: int) -> tuple[Features, Features]:
+    """Linear discriminant analysis, with equal priors. Class means move little for a few wrong labels."""
+    counts, width = np.bincount(labels, minlength=classes), features.shape[1]
+    means = np.zeros((classes, width), np.float32)
+    np.add.at(means, labels, features)
+    means /= counts.clip(1)[:, None]
+    within = features - means[labels]
+    covariance = (within.T @ within).astype(np.float64) / len(labels)
+    shrinkage = LEAST_SHRINKAGE + width / len(labels)
+    covariance += np.eye(width) * max(shrinkage * covariance.trace() / width, 1e-8)
+    weights = np.linalg.solve(covariance, means.T)
+    biases = np.where(counts > 0, -0.5 * (means.T * weights).sum(0), -np.inf)
+    return weights.astype(np.float32), biases.astype(np.float32)
+
+
+def _probabilities(leads: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The rivals' leads in logits, scaled by how often the labels bear them out."""
+    known = leads[~np.isnan(leads)]
+    logits = np.stack([np.zeros_like(known), known], 1)
+    temperature = fit_temperature(logits, np.zeros(len(known), np.int64))
+    return 0.5 + 0.5 * np.tanh(leads / temperature / 2)  # the logistic function, without overflow
