@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import numpy as np
@@ -85,17 +84,3 @@ def confusion_matrix(answers: Sequence[Answer], classes: Sequence[str]) -> list[
         row = [counts[label, predicted] for predicted in classes]
         rows.append(MatrixRow(label, row, images[label] - sum(row)))
     return rows
-
-
-def write_report(folder: Any, splits: Any, batches: Any, history: History) -> None:
-    """The earlier call, until the run has moved to `write_run_report`."""
-    import torch
-
-    from bplat.model.checkpoint import load_checkpoint
-    from bplat.training.loop import predict
-
-    model, card = load_checkpoint(folder.model)
-    split = splits.val or splits.train
-    step = 1 if splits.val else max(1, len(split) // 1000)
-    logits = predict(model, split, torch.arange(len(split))[::step]).numpy()
-    write_run_report(folder.report, model, card, split.samples[::step], logits, history, validated=bool(splits.val))

@@ -9,7 +9,7 @@ from bplat.evaluation.summary import Evaluation
 from bplat.families import family_of
 from bplat.progress import short_list
 
-FEW_IMAGES = 5000  # below this, training from scratch is usually far behind a pretrained network
+SMALL_FOLDER = 5000  # training images; below this, training from scratch is usually far behind a pretrained network
 GOOD_TOP1 = 0.95
 WIDE_INTERVAL = 0.1
 RISE = 0.01  # of validation top-1, between the last two quarters of a run
@@ -43,7 +43,9 @@ def advice(result: Evaluation, card: Card, history: History, *, validated: bool)
             "This score is not clearly better than always answering the largest class. Check the classes and labels.",
             "bplat data PATH",
         )
-    if _is_untaught_bplat_on_few_images(card) and result.top1 < GOOD_TOP1:
+    is_bplat = family_of(card.architecture).variant is not None
+    has_few_images = card.training and not card.training.teacher and card.training.images < SMALL_FOLDER
+    if is_bplat and has_few_images and result.top1 < GOOD_TOP1:
         yield Advice("With this few images, a pretrained network is likely to score far higher.", "--pretrained")
     if still_rising(history):
         yield Advice("Validation was still rising at the end, so train for longer.", f"--epochs {2 * len(history)}")
@@ -59,10 +61,9 @@ def advice(result: Evaluation, card: Card, history: History, *, validated: bool)
             f"The interval is {100 * (high - low):.0f} points wide, so a small change between two runs means little. "
             "Four times as many validation images would about halve it."
         )
+    if not is_bplat:
+        yield Advice(
+            "For a model that is cheaper to serve, teach BPLAT with this one and with unlabelled pictures.",
+            "--teacher CHECKPOINT --unlabelled PATH",
+        )
     yield Advice("When the score is good enough, export the model.", "bplat export --checkpoint CHECKPOINT")
-
-
-def _is_untaught_bplat_on_few_images(card: Card) -> bool:
-    if card.training is None or card.training.teacher or family_of(card.architecture).variant is None:
-        return False
-    return card.training.images < FEW_IMAGES

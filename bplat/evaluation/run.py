@@ -46,6 +46,7 @@ def evaluate(
     dataset = open_dataset(Path(data), need_train=need_train, label_column=label_column, path_column=path_column)
     with load_model(model, backend, device, threads) as loaded:
         chosen = for_scoring(dataset, loaded.card, split)
+        _check_classes(chosen.samples, loaded.card)
         for line in chosen.warnings:
             warn(line)
         answers = _answers(loaded, chosen.samples)
@@ -54,20 +55,17 @@ def evaluate(
     return summarise(answers, loaded.card, chosen.split)
 
 
-def class_indices(samples: Sequence[Sample], card: Card) -> dict[str, int]:
+def _check_classes(samples: Sequence[Sample], card: Card) -> None:
     """Classes are matched by name, never by position."""
-    indices = {name: index for index, name in enumerate(card.classes)}
-    if unknown := sorted({sample.label for sample in samples} - set(indices)):
+    if unknown := sorted({sample.label for sample in samples} - set(card.classes)):
         raise BplatError(
             f"the data has classes that {card.name} lacks: {short_list(unknown)}; it knows {short_list(card.classes)}"
         )
-    return indices
 
 
 def _answers(model: LoadedModel, samples: Sequence[Sample]) -> list[Answer]:
     """Each batch's logits are dropped at once, so memory does not grow with images times classes."""
     card, answers = model.card, []
-    class_indices(samples, card)  # refuses an unknown class before the work begins
     for batch in batched(load(samples, card.size, card.resize, "scoring"), BATCH):
         logits = model.logits(np.stack([item.pixels for item in batch]))
         answers += [answer_for(item.sample, row, card) for item, row in zip(batch, logits, strict=True)]

@@ -86,8 +86,8 @@ def test_a_run_is_still_rising_only_if_its_last_quarter_beats_the_one_before(top
 
 
 def test_the_advice_fits_the_run(bundled):
-    def advised(right_of_each, **training):
-        card = replace(bundled[1], training=replace(bundled[1].training, **training))
+    def advised(right_of_each, architecture="bplat_n", **training):
+        card = replace(bundled[1], architecture=architecture, training=replace(bundled[1].training, **training))
         answers = [
             Answer(Sample("", label, ""), label if n < right else "ship", 0.9)
             for label, right in zip(("cat", "dog"), right_of_each, strict=True)
@@ -99,6 +99,8 @@ def test_the_advice_fits_the_run(bundled):
     assert "--pretrained" in advised((70, 70), images=500)
     assert "--pretrained" not in advised((70, 70), images=500, teacher="dinov2")
     assert "--pretrained" not in advised((70, 70), images=50_000)
+    of_resnet = advised((70, 70), "resnet18", images=500)
+    assert "--teacher" in of_resnet and "--pretrained" not in of_resnet
     assert "below the rest: dog." in advised((95, 50))
     assert "not clearly better" in advised((50, 55))
     assert advised((100, 100), images=500).startswith("When the score is good enough")
