@@ -10,6 +10,7 @@ from bplat.evaluation.accuracy import interval
 
 BINS = 15  # of equal width, as is usual for the expected calibration error
 PRECISIONS = (0.90, 0.95, 0.99)
+USEFUL_SHARE = 0.1  # a precision is "not reached" if it is ruled out for every cut-off that keeps this share
 MIN_SCORES = np.arange(1000) / 1000  # the cut-offs tried, so that the one printed is exactly the one measured
 
 
@@ -35,15 +36,13 @@ def cut_offs(confidence: NDArray[np.float64], right: NDArray[np.bool_]) -> list[
     """
     kept, kept_right = _counts_from(confidence), _counts_from(confidence[right])
     low, high = np.array([interval(*pair) for pair in zip(kept_right, kept, strict=True)]).T
-    low_if_all_right = np.array([interval(count, count)[0] for count in kept])
+    best_possible = high[np.array(kept) >= USEFUL_SHARE * len(confidence)].max()
 
     def cut_off(precision: float) -> CutOff:
         if (low >= precision).any():
             first = int(np.argmax(low >= precision))
             return CutOff(precision, "reached", float(MIN_SCORES[first]), kept[first] / len(confidence))
-        keeps_enough = low_if_all_right >= precision
-        ruled_out = keeps_enough.any() and (high[keeps_enough] < precision).all()
-        return CutOff(precision, "not reached" if ruled_out else "too few images to tell")
+        return CutOff(precision, "not reached" if best_possible < precision else "too few images to tell")
 
     return [cut_off(precision) for precision in PRECISIONS]
 

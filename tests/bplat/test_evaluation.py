@@ -93,6 +93,7 @@ def test_too_few_images_are_told_apart_from_a_precision_that_is_out_of_reach():
     assert statuses(np.ones(10, bool)) == ["too few images to tell"] * 3
     assert statuses(np.ones(100, bool)) == ["reached", "reached", "too few images to tell"]
     assert statuses(np.arange(2000) % 2 == 0) == ["not reached"] * 3
+    assert statuses(np.arange(30) < 27) == ["too few images to tell", "too few images to tell", "not reached"]
 
 
 def test_scores_are_those_of_the_cards_temperature(classifier):
