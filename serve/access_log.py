@@ -3,6 +3,7 @@
 import random
 import re
 import time
+from collections.abc import Awaitable
 from functools import cache
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -36,7 +37,7 @@ class AccessLog:
         context = RequestContext(self._service, request_id.decode(), path, headers, Ticket(self._service.admission))
         scope[SCOPE_KEY] = context
 
-        async def send_with_id(message: Message) -> None:
+        def send_with_id(message: Message) -> Awaitable[None]:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
@@ -44,7 +45,7 @@ class AccessLog:
                 if self._service.draining:  # so that the caller's next request goes elsewhere
                     added.append((b"connection", b"close"))
                 message["headers"] = [*message["headers"], *added]
-            await send(message)
+            return send(message)
 
         try:
             await self._app(scope, receive, send_with_id)

@@ -58,6 +58,8 @@ class Ticket:
         """Charge the request to a model, once its body has shown which, and how many images it holds."""
         if images > self._images:
             self.take_images(images - self._images)
+        if len(self._admission.images.used_by_model) == 1:
+            return
         for quota, amount in ((self._admission.images, self._images), (self._admission.bytes, self._bytes)):
             counter = quota.used_by_model[model]
             counter.add(amount)

@@ -16,6 +16,7 @@ from bplat.serve.access_log import AccessLog
 from bplat.serve.api_keys import ApiKeys
 from bplat.serve.error_replies import ErrorReplies
 from bplat.serve.errors import error_reply
+from bplat.serve.fast_path import FastPath
 from bplat.serve.pages import add_pages
 from bplat.serve.request_limits import RequestLimits
 from bplat.serve.root_path import RootPath
@@ -52,6 +53,7 @@ def create_app(service: Service) -> FastAPI:
 def _add_middleware(app: FastAPI, service: Service) -> None:
     """From the innermost outward."""
     settings = service.settings
+    app.add_middleware(FastPath)
     app.add_middleware(RequestLimits, service=service)
     if settings.api_key:
         app.add_middleware(ApiKeys, settings=settings)

@@ -37,10 +37,10 @@ class Batcher(Generic[T, R]):
         run_batch: Callable[[list[T]], Sequence[R | Exception]],
         threads: int,
         max_batch: int,
-        metrics: ModelMetrics,
+        metrics: ModelMetrics | None = None,
     ) -> None:
         self._run_batch, self._threads, self._max_batch, self._metrics = run_batch, threads, max_batch, metrics
-        self._pool = ThreadPoolExecutor(threads, "infer")
+        self._pool = ThreadPoolExecutor(threads, "batch")
         self._queue: OrderedDict[_Job[T, R], None] = OrderedDict()  # a queue that can be left at any place
         self._running = 0
         self._seconds_each = BATCH_SECONDS  # a moving average over items
@@ -48,9 +48,9 @@ class Batcher(Generic[T, R]):
     async def run(self, items: Sequence[T], deadline: float) -> list[R]:
         """`deadline` is on time.monotonic's clock. If the caller is cancelled, its items leave the queue at once."""
         loop, now = asyncio.get_running_loop(), time.monotonic()
-        jobs = [_Job[T, R](item, loop.create_future(), deadline, now) for item in items]
+        jobs: list[_Job[T, R]] = [_Job(item, loop.create_future(), deadline, now) for item in items]
         self._queue.update(dict.fromkeys(jobs))
-        self._metrics.queue_depth.inc(len(jobs))
+        self._count_waiting(len(jobs))
         self._dispatch()
         try:
             return [await job.answer for job in jobs]
@@ -63,10 +63,14 @@ class Batcher(Generic[T, R]):
         """Blocks until the running batches end."""
         self._pool.shutdown()
 
+    def _count_waiting(self, change: int) -> None:
+        if self._metrics:
+            self._metrics.queue_depth.inc(change)
+
     def _withdraw(self, job: _Job[T, R]) -> None:
         if job in self._queue:
             del self._queue[job]
-            self._metrics.queue_depth.dec()
+            self._count_waiting(-1)
         if not job.answer.cancel() and not job.answer.cancelled():
             job.answer.exception()  # one failure is reported for the request; asyncio would log the others
 
@@ -80,7 +84,8 @@ class Batcher(Generic[T, R]):
     def _take(self) -> list[_Job[T, R]]:
         share = math.ceil(len(self._queue) / (self._threads - self._running))
         size = min(share, self._max_batch, max(1, int(BATCH_SECONDS / self._seconds_each)))
-        now, waiting, jobs = time.monotonic(), len(self._queue), list[_Job[T, R]]()
+        now, waiting = time.monotonic(), len(self._queue)
+        jobs: list[_Job[T, R]] = []
         while self._queue and len(jobs) < size:
             job, _ = self._queue.popitem(last=False)
             if job.answer.done():
@@ -89,9 +94,10 @@ class Batcher(Generic[T, R]):
             if job.deadline <= now + (1.5 * size * self._seconds_each if self._queue else 0):
                 job.answer.set_exception(TimeoutError())
             else:
-                self._metrics.queue.observe(now - job.since)
                 jobs.append(job)
-        self._metrics.queue_depth.dec(waiting - len(self._queue))
+                if self._metrics:
+                    self._metrics.queue.observe(now - job.since)
+        self._count_waiting(len(self._queue) - waiting)
         return jobs
 
     def _timed(self, items: list[T]) -> tuple[Sequence[R | Exception], float]:

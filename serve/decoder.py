@@ -14,9 +14,10 @@ from bplat.errors import ImageTooLargeError
 from bplat.images.decode import as_seen, memory_needed, open_image
 from bplat.images.fit import Box, field_of_view, fit
 from bplat.runtime.backend import Pixels
+from bplat.serve.batcher import Batcher
 from bplat.serve.budget import Budget
 from bplat.serve.errors import SlowDecodeError
-from bplat.serve.served_model import ServedModel
+from bplat.serve.served_model import Input, ServedModel, pixels_or_error
 from bplat.serve.settings import MIB
 from bplat.serve.threads import run_in
 
@@ -26,6 +27,7 @@ T = TypeVar("T")
 QUICK_FILE_BYTES = 2**18
 QUICK_PIXELS = 2_500_000
 QUICK_MEMORY = 4 * MIB
+QUICK_BATCH = 16
 
 SMALL_BODY = 2**16  # parsing this much takes less time than handing it to a thread
 PARSING_MEMORY = 8  # times the body's size, at most: as text, a byte can become four
@@ -40,7 +42,11 @@ class Decoded:
 class Decoder:
     def __init__(self, budget: Budget, max_pixels: int, threads: int) -> None:
         self._budget, self._max_pixels = budget, max_pixels
-        self._pool = ThreadPoolExecutor(threads, "decode")
+        self._pool = ThreadPoolExecutor(max(2, threads), "decode")
+        # Quick decodes have threads of their own, so they never wait behind slow ones, and are handed over in batches.
+        self.quick = Batcher[Input, Pixels](
+            lambda calls: [pixels_or_error(call) for call in calls], threads, QUICK_BATCH
+        )
 
     async def off_loop(self, work: Callable[[], T]) -> T:
         return await run_in(self._pool, work)

@@ -2,6 +2,7 @@
 
 import asyncio
 import traceback
+from collections.abc import Awaitable
 from contextlib import suppress
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -58,9 +59,9 @@ class _Exchange:
         self._unread = message.get("more_body", False)
         return message
 
-    async def send(self, message: Message) -> None:
+    def send(self, message: Message) -> Awaitable[None]:
         self.replying = True
-        await self._send(message)
+        return self._send(message)
 
     async def refuse(self, refusal: Refusal, headers: dict[bytes, bytes], discard: int) -> None:
         """Answer at once, then discard a bounded part of the body: a client still sending would see a broken pipe."""

@@ -14,13 +14,15 @@ from bplat.serve.served_model import Answer, ServedModel
 
 
 async def infer_one(context: RequestContext, model: ServedModel, data: bytes) -> Answer:
-    """For a small image, handing the work to a decoding thread would cost a large share of the decode itself."""
-    decoder = context.service.decoder
-    if len(data) <= QUICK_FILE_BYTES and model.loaded.decodes_in_batch_threads:
+    """For a small image, a hand-over between threads costs a large share of the decode, so there are few of them."""
+    decoder, deadline = context.service.decoder, context.deadline
+    if len(data) <= QUICK_FILE_BYTES:
+        decode = partial(decoder.decode_quickly, data, model)
         with suppress(SlowDecodeError):
-            return (await model.infer([partial(decoder.decode_quickly, data, model)], context.deadline))[0]
+            images = [decode] if model.loaded.decodes_in_batch_threads else await decoder.quick.run([decode], deadline)
+            return (await model.infer(images, deadline))[0]
     decoded = await decoder.decode(data, model)
-    return (await model.infer([decoded.pixels], context.deadline))[0]
+    return (await model.infer([decoded.pixels], deadline))[0]
 
 
 async def decode_each(decoder: Decoder, model: ServedModel, files: Sequence[bytes]) -> list[Pixels | ImageError]:

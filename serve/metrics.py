@@ -26,7 +26,9 @@ class Metrics:
         self._registry.register(_Pending(admission))
         if folder:
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(folder)
-            storage.ValueClass = storage.MultiProcessValue()  # the library chose when it was imported, before the fork
+            # The library chose its storage as it was imported, before the fork. It would ask for the pid at each write.
+            pid = os.getpid()
+            storage.ValueClass = storage.MultiProcessValue(lambda: pid)
             MultiProcessCollector(self._registry, str(folder))
             self._registry.register(_WorkerProcesses(folder))
         else:

@@ -5,6 +5,7 @@ The body is read here, and then handed on whole, so a route reads it in the ordi
 
 import asyncio
 import time
+from collections.abc import Awaitable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -13,6 +14,7 @@ from bplat.serve.context import RequestContext, context_of
 from bplat.serve.errors import CALLER_GONE, Refusal
 from bplat.serve.service import Service
 from bplat.serve.settings import MIB
+from bplat.serve.watchdog import Watchdog
 
 METHODS_WITH_BODIES = ("POST", "PUT", "PATCH")
 
@@ -26,16 +28,21 @@ class RequestLimits:
             return await self._app(scope, receive, send)
         if self._service.faulted:
             raise DeviceFaultError
-        context = context_of(scope)
+        context, settings = context_of(scope), self._settings
+        timeout, shortest = asyncio.timeout(None), min(settings.upload_seconds, settings.deadline_seconds)
+        watchdog = Watchdog(timeout, time.monotonic() + settings.upload_seconds, first_check=shortest)
         try:
             self._admit(context)
-            unread: list[Message] = [{"type": "http.request", "body": await self._upload(context, receive)}]
-
-            async def replay() -> Message:
-                return unread.pop() if unread else await receive()
-
-            await self._run_route(scope, replay, send, disconnect=receive)
+            async with timeout:
+                await self._run(scope, receive, send, watchdog)
+        except TimeoutError:
+            if watchdog.caller_gone:
+                raise Refusal(CALLER_GONE, "") from None
+            if context.upload_seconds is None:
+                raise Refusal(408, f"the upload took longer than the limit of {settings.upload_seconds:g} s") from None
+            raise Refusal(504, f"no answer within the deadline of {settings.deadline_seconds:g} s") from None
         finally:
+            watchdog.stop()
             context.release()
 
     def _admit(self, context: RequestContext) -> None:
@@ -51,50 +58,29 @@ class RequestLimits:
             raise Refusal(413, f"the body is past the limit of {self._settings.max_body_mib} MiB")
 
     async def _upload(self, context: RequestContext, receive: Receive) -> bytes:
-        start, seconds = time.monotonic(), self._settings.upload_seconds
-        body, more = bytearray(), True
-        try:
-            async with asyncio.timeout(seconds):
-                while more:
-                    message = await receive()
-                    if message["type"] == "http.disconnect":
-                        raise Refusal(CALLER_GONE, "")
-                    chunk, more = message.get("body", b""), message.get("more_body", False)
-                    self._check_size(len(body) + len(chunk))
-                    context.ticket.take_bytes(len(chunk))
-                    body += chunk
-        except TimeoutError:
-            raise Refusal(408, f"the upload took longer than the limit of {seconds:g} s") from None
+        start, body, more = time.monotonic(), bytearray(), True
+        while more:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                raise Refusal(CALLER_GONE, "")
+            chunk, more = message.get("body", b""), message.get("more_body", False)
+            self._check_size(len(body) + len(chunk))
+            context.ticket.take_bytes(len(chunk))
+            body += chunk
         now = time.monotonic()
         context.upload_seconds, context.deadline = now - start, now + self._settings.deadline_seconds
         return bytes(body)
 
-    async def _run_route(self, scope: Scope, receive: Receive, send: Send, disconnect: Receive) -> None:
-        """Cancel the route at the deadline, or when its caller leaves, unless it has begun to reply."""
-        seconds, replying, caller_gone = self._settings.deadline_seconds, False, False
+    async def _run(self, scope: Scope, receive: Receive, send: Send, watchdog: Watchdog) -> None:
+        context = context_of(scope)
+        unread: list[Message] = [{"type": "http.request", "body": await self._upload(context, receive)}]
+        watchdog.body_read(context.deadline, receive)
 
-        async def watch() -> None:
-            nonlocal caller_gone
-            await disconnect()  # with the body read, nothing else is left to arrive
-            if not replying and not timeout.expired():
-                caller_gone = True
-                timeout.reschedule(0)
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
 
-        async def send_without_deadline(message: Message) -> None:
-            nonlocal replying
-            if not replying and not timeout.expired():
-                replying = True
-                timeout.reschedule(None)
-            await send(message)
+        def send_unwatched(message: Message) -> Awaitable[None]:
+            watchdog.stop()  # a reply that has begun is not cut off
+            return send(message)
 
-        try:
-            async with asyncio.timeout(seconds) as timeout:
-                watcher = asyncio.create_task(watch())
-                try:
-                    await self._app(scope, receive, send_without_deadline)
-                finally:
-                    watcher.cancel()
-        except TimeoutError:
-            raise Refusal(
-                CALLER_GONE if caller_gone else 504, f"no answer within the deadline of {seconds:g} s"
-            ) from None
+        await self._app(scope, replay, send_unwatched)

@@ -56,7 +56,7 @@ class ServedModel:
         del self._batcher  # it refers back to this object
 
     def _run_batch(self, inputs: list[Input]) -> list[Answer | Exception]:
-        results: list[Any] = [_pixels_or_error(each) for each in inputs]
+        results: list[Any] = [pixels_or_error(each) for each in inputs]
         decoded = [place for place, result in enumerate(results) if not isinstance(result, Exception)]
         if not decoded:
             return results
@@ -72,7 +72,7 @@ class ServedModel:
         return results
 
 
-def _pixels_or_error(image: Input) -> Pixels | Exception:
+def pixels_or_error(image: Input) -> Pixels | Exception:
     try:
         return image() if callable(image) else image
     except (ImageError, SlowDecodeError) as error:

@@ -11,7 +11,7 @@ import uvicorn
 
 from bplat.serve.app import create_app
 from bplat.serve.error_replies import DISCARD_SECONDS
-from bplat.serve.http_protocol import IgnoreUpgrades
+from bplat.serve.http_protocol import HttpProtocol
 from bplat.serve.logs import log
 from bplat.serve.service import Service
 from bplat.serve.settings import Settings
@@ -44,7 +44,7 @@ class Server(uvicorn.Server):
         settings = service.settings
         config = uvicorn.Config(
             create_app(service),
-            http=IgnoreUpgrades,
+            http=HttpProtocol,
             ws="none",
             log_config=None,
             access_log=False,

@@ -30,7 +30,7 @@ class Service:
         self.settings, self.admission = settings, limits.admission
         self.metrics = Metrics(self.admission, metrics_folder)
         self.threads = settings.threads or usable_cores()
-        self.decoder = Decoder(limits.budget, round(settings.max_megapixels * 1e6), max(2, self.threads))
+        self.decoder = Decoder(limits.budget, round(settings.max_megapixels * 1e6), self.threads)
         self.draining = self.faulted = False
         self.on_fault: Callable[[], None] = lambda: None
         self._reloading, self._log_notes = asyncio.Lock(), log_notes

@@ -15,7 +15,7 @@ from pathlib import Path
 from bplat.errors import BplatError, first_line
 from bplat.serve.counters import SharedCounter
 from bplat.serve.gpu_workers import GpuMemory, free_gpu_memory
-from bplat.serve.http_protocol import IgnoreUpgrades
+from bplat.serve.http_protocol import HttpProtocol
 from bplat.serve.limits import SharedLimits
 from bplat.serve.logs import common_fields, log, stray_output_as_json
 from bplat.serve.server import Server, describe
@@ -125,5 +125,5 @@ class _WorkerServer(Server):
                     self._adopting.add(task)
                     task.add_done_callback(self._adopting.discard)
 
-    def _protocol(self) -> IgnoreUpgrades:
-        return IgnoreUpgrades(self.config, self.server_state, self.lifespan.state)
+    def _protocol(self) -> HttpProtocol:
+        return HttpProtocol(self.config, self.server_state, self.lifespan.state)

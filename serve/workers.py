@@ -81,9 +81,7 @@ class Workers:
         named = zip(self._settings.models, report.artifacts, strict=True)
         self._settings = replace(self._settings, models=tuple(replace(source, name=name) for source, name in named))
         if report.gpu_memory and report.gpu_memory.workers < self.count:
-            log(
-                f"the GPU's free memory holds {report.gpu_memory.workers} of {self.count} workers"
-            )
+            log(f"the GPU's free memory holds {report.gpu_memory.workers} of {self.count} workers")
             self.count = report.gpu_memory.workers
             worker.process.kill()  # it starts again with its larger share of the cores
             self.remove(worker)

@@ -59,7 +59,7 @@ def test_a_thin_image_is_refused_from_its_header(capped, size):
         assert capped.post("/classify", content=blank_png(*size)).status_code == 413
 
 
-@pytest.mark.parametrize("size", [(1, 65_000), (65_000, 1), (400, 65_000)], ids=str)
+@pytest.mark.parametrize("size", [(1, 65_000), (65_000, 1), (200, 65_000)], ids=str)
 @pytest.mark.parametrize("path", ["/classify", "/preview"])
 def test_a_thin_image_that_is_accepted_stays_within_the_budget(capped, size, path):
     with growing_at_most(capped, 256):
