@@ -40,7 +40,10 @@ class Network:
 def open_network(model: str | PathLike[str] | None, device: str, threads: int | None) -> Iterator[Network]:
     """The model's own features, or with None those of the pretrained backbone, which needs torch."""
     if model is None:
-        yield _backbone(device, threads)
+        from bplat.runtime.torch_backend import torch_threads
+
+        with torch_threads(threads or usable_cores()):
+            yield _backbone(device)
         return
     with load_model(model, device=device, threads=threads) as loaded:
         if not loaded.has_embeddings:
@@ -55,14 +58,11 @@ def open_network(model: str | PathLike[str] | None, device: str, threads: int | 
         yield Network(loaded.card.name, loaded.card, embed)
 
 
-def _backbone(device: str, threads: int | None) -> Network:
-    import torch
-
+def _backbone(device: str) -> Network:
     from bplat.model.hub import DEFAULT_BACKBONE, pretrained_backbone
     from bplat.model.pixels import PixelModel
     from bplat.runtime.torch_device import torch_device
 
-    torch.set_num_threads(threads or usable_cores())
     chosen = torch_device(device)
     note(f"using the pretrained {DEFAULT_BACKBONE} on {chosen}")
     backbone, card = pretrained_backbone(["unused"])

@@ -6,7 +6,7 @@ from typing import Any
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from bplat.errors import BplatError, ImageError, ImageTooLargeError
-from bplat.images import jpeg, netpbm, png, tiff
+from bplat.images import gif, jpeg, netpbm, png, tiff
 from bplat.images.colour import in_srgb, on_white
 from bplat.images.depth import eight_bit
 from bplat.images.formats import accepted_formats, decoding_error, unopened_error
@@ -35,6 +35,8 @@ def open_image(data: bytes, size: int, max_pixels: int = MAX_PIXELS) -> Image.Im
     # Pillow's own limit is process-wide, and starts at 89 megapixels. It is raised only as far as ours.
     Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, max_pixels)
     metadata_bytes = png.measure_metadata(data) if data.startswith(png.SIGNATURE) else 0
+    if data.startswith(gif.SIGNATURE):
+        data = gif.without_disposal(data)
     try:
         image = Image.open(io.BytesIO(data), formats=accepted_formats())
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):

@@ -4,13 +4,14 @@ import re
 from functools import cache
 from importlib.util import find_spec
 
-from bplat.errors import ImageError, UnsupportedImageError, first_line
-from bplat.images import jpeg, tiff
+from bplat.errors import ImageError, ImageTooLargeError, UnsupportedImageError, first_line
+from bplat.images import gif, jpeg, tiff
 
 ACCEPTED = "JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP, TIFF, PPM or PGM"
-SIGNATURES = (jpeg.SIGNATURE, b"\x89PNG", b"GIF8", *tiff.SIGNATURES)
-BRANDS = (b"WEBP", b"avif", b"avis")  # at byte 8
+SIGNATURES = (jpeg.SIGNATURE, b"\x89PNG", gif.SIGNATURE, *tiff.SIGNATURES)
+AVIF_BRANDS = (b"avif", b"avis")  # at byte 8
 HEIF_BRANDS = (b"heic", b"heix", b"mif1")
+MAX_AVIF_SIDE = 32_768  # libavif's limit
 # How Pillow and libheif say that they lack a feature.
 NOT_IMPLEMENTED = re.compile("unsupported|not (yet )?supported|unknown raw mode|not available", re.IGNORECASE)
 
@@ -33,7 +34,9 @@ def unopened_error(data: bytes) -> ImageError:
         return UnsupportedImageError(f"unsupported kind of image: {kind}")
     if data[8:12] in HEIF_BRANDS and "HEIF" not in accepted_formats():
         return UnsupportedImageError("HEIC is unsupported here: install pillow-heif")
-    if data.startswith(SIGNATURES) or data[8:12] in BRANDS + HEIF_BRANDS:
+    if data[8:12] in AVIF_BRANDS and _longest_avif_side(data) > MAX_AVIF_SIDE:
+        return ImageTooLargeError(f"the image is past the limit of {MAX_AVIF_SIDE:,} pixels a side for AVIF")
+    if data.startswith(SIGNATURES) or data[8:12] in (b"WEBP", *AVIF_BRANDS, *HEIF_BRANDS):
         return ImageError("the image is truncated or damaged: its header cannot be read")
     return UnsupportedImageError(f"not an image in an accepted format ({ACCEPTED})")
 
@@ -43,3 +46,8 @@ def decoding_error(error: Exception) -> ImageError:
     if NOT_IMPLEMENTED.search(cause):
         return UnsupportedImageError(f"unsupported kind of image: {cause}")
     return ImageError(f"the image is truncated or damaged: {cause}")
+
+
+def _longest_avif_side(data: bytes) -> int:
+    extent = re.search(rb"ispe\0{4}(.{4})(.{4})", data, re.DOTALL)
+    return max(int.from_bytes(side, "big") for side in extent.groups()) if extent else 0

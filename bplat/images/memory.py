@@ -1,4 +1,4 @@
-"""What decoding an image will take, from its header. `python -m benchmarks.decode_memory` checks these figures."""
+"""What decoding an image will take, from its header. `python -m benchmarks.decoding` checks these figures."""
 
 from PIL import Image
 
@@ -23,15 +23,17 @@ def _decoding_bytes(image: Image.Image) -> int:
     width, height = image.size
     pixels, file_bytes = width * height, image.info["file_bytes"]
     if image.format in jpeg.FORMATS:
-        return 3 * PIXEL_BYTES * pixels + _jpeg_extra_bytes(image)
+        return 6 * pixels + _finishing_bytes(image) + _jpeg_extra_bytes(image)
     if image.format in BLOCK_FORMATS:  # their libraries decode whole frames of their own first
         return 18 * (width + BLOCK_PADDING) * (height + BLOCK_PADDING) + file_bytes
     if image.format == "TIFF":
         return 16 * pixels + tiff.buffer_bytes(image) + file_bytes
     if image.format == "PPM" or image.mode.startswith(("I", "F")):
         return 16 * pixels + 2 * file_bytes
-    is_converted = image.has_transparency_data or image.mode != "RGB"
-    return (PIXEL_BYTES + (5 if is_converted else 0)) * pixels + _finishing_bytes(image)
+    if image.mode != "RGB":  # it is converted at full size, or laid on white
+        return 9 * pixels + _finishing_bytes(image)
+    # A transparent colour takes a copy with an alpha channel, and then the white that the copy is laid on.
+    return (13 if image.has_transparency_data else 5) * pixels + _finishing_bytes(image)
 
 
 def _finishing_bytes(image: Image.Image) -> int:

@@ -1,5 +1,6 @@
 """Sound files that are easy to misread. Each gives its picture or is called unsupported, and none is called damaged."""
 
+import io
 import itertools
 import zlib
 
@@ -146,3 +147,11 @@ def test_a_thin_image_is_charged_for_its_resizing_and_a_tiff_for_its_tiles():
     assert memory_needed(open_image(encode(Image.new("L", (1, 65_535))), 224)) > 65_535 * 224 * 4
     tiled = tiff(PICTURE, 2, deflate=True, more={322: [16384], 323: [16384]})
     assert memory_needed(open_image(tiled, 16)) > 16384**2 * 3
+
+
+def test_opening_a_gif_fills_no_frame():
+    frames = [Image.fromarray(GREY[..., 0]), Image.new("L", (16, 16))]
+    data = encode(frames[0], "GIF", save_all=True, append_images=frames[1:], disposal=2, loop=0, comment="x" * 300)
+    assert Image.open(io.BytesIO(data)).dispose is not None
+    assert open_image(data, 16).dispose is None
+    assert (seen(data) == GREY).all()

@@ -1,0 +1,109 @@
+"""The memory that decoding really takes, over what `memory_needed` sets aside, for many formats and shapes. Linux only.
+
+Every ratio must stay below 1. `--speed` instead profiles the decoding of a 320 px JPEG.
+"""
+
+import io
+import multiprocessing
+import re
+import sys
+import timeit
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pillow_heif
+from PIL import Image, ImageCms
+
+from bplat.errors import ImageTooLargeError
+from bplat.images.decode import as_seen, memory_needed, open_image
+from bplat.images.fit import fit, to_input
+from bplat.machine import release_freed_memory
+
+PHOTO = Path(__file__).parents[1] / "export/photos/chelsea.jpg"
+SHAPES = [(2400, 1800), (1, 65_000), (65_000, 1), (60, 16_000), (16_000, 60), (850, 6000)]
+KINDS: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "JPEG": ("JPEG", "RGB", {}),
+    "progressive JPEG": ("JPEG", "RGB", {"progressive": True, "subsampling": 0}),
+    "progressive CMYK JPEG without its end": ("JPEG", "CMYK", {"progressive": True}),
+    "PNG": ("PNG", "RGB", {"compress_level": 1}),
+    "RGBA PNG": ("PNG", "RGBA", {"compress_level": 1}),
+    "PNG with a clear colour": ("PNG", "RGB", {"compress_level": 1, "transparency": (0, 0, 0)}),
+    "16-bit PNG": ("PNG", "I;16", {"compress_level": 1}),
+    "GIF with a clear colour": ("GIF", "P", {"transparency": 0}),
+    "BMP": ("BMP", "RGB", {}),
+    "PPM": ("PPM", "RGB", {}),
+    "RGBA TIFF": ("TIFF", "RGBA", {"compression": "tiff_lzw", "strip_size": 2**30}),
+    "float TIFF": ("TIFF", "F", {"compression": "tiff_lzw"}),
+    "WebP": ("WEBP", "RGBA", {"method": 0}),
+    "AVIF": ("AVIF", "RGBA", {"speed": 10, "subsampling": "4:4:4"}),
+    "HEIC": ("HEIF", "RGB", {"enc_params": {"preset": "ultrafast"}}),
+}
+
+
+def encoded(kind: str, shape: tuple[int, int]) -> bytes | None:
+    """With a profile and a rotation, which each cost a copy. None if the format's limits exclude the shape."""
+    form, mode, options = KINDS[kind]
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    image = Image.linear_gradient("L").resize(shape).convert(mode)
+    if mode == "RGBA":
+        image.putalpha(200)
+    try:
+        image.save(file := io.BytesIO(), form, exif=exif.tobytes(), icc_profile=profile, **options)
+        open_image(file.getvalue(), 32)
+    except (ValueError, OSError, RuntimeError, ImageTooLargeError):
+        return None
+    return file.getvalue()[: -2 if "without its end" in kind else None]
+
+
+def status_bytes(field: str) -> int:
+    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    assert found
+    return int(found[1]) * 1024
+
+
+def used_over_estimate(data: bytes, small: bytes, size: int) -> float:
+    to_input(small, 8, "squash")  # so that loading the decoder's code is not counted
+    release_freed_memory()
+    Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
+    before = status_bytes("VmRSS")
+    image = open_image(data, size)
+    estimate = memory_needed(image)
+    fit(as_seen(image, size), size, "squash")
+    return (status_bytes("VmHWM") - before) / estimate
+
+
+def memory() -> None:
+    pillow_heif.register_heif_opener()
+    print(f"{'':<38}" + "".join(f"{f'{width}x{height}':>11}" for width, height in SHAPES))
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+        for kind in KINDS:
+            small, cells = pool.apply(encoded, (kind, (64, 64))), []
+            for shape in SHAPES:
+                data = pool.apply(encoded, (kind, shape))
+                ratios = [pool.apply(used_over_estimate, (data, small, size)) for size in (32, 224) if data and small]
+                cells.append(f"{max(ratios):.2f}" if ratios else "-")
+            print(f"{kind:<38}" + "".join(f"{cell:>11}" for cell in cells), flush=True)
+
+
+def speed() -> None:
+    Image.open(PHOTO).resize((320, 240)).save(file := io.BytesIO(), "JPEG", quality=90)
+    data = file.getvalue()
+
+    def pillow_alone() -> object:
+        image = Image.open(io.BytesIO(data))
+        image.draft(None, (64, 64))
+        return np.asarray(image.resize((32, 32), Image.Resampling.BICUBIC))
+
+    rounds = [
+        [timeit.timeit(work, number=1) for work in (pillow_alone, lambda: to_input(data, 32, "squash"))]
+        for _ in range(2000)
+    ]
+    alone, whole = np.median(rounds, 0) * 1e6
+    print(f"to_input {whole:.0f} µs; Pillow alone, with no checks, {alone:.0f} µs; ratio {whole / alone:.3f}")
+
+
+if __name__ == "__main__":
+    speed() if "--speed" in sys.argv else memory()
