@@ -6,7 +6,8 @@ import { drawAttention, drawClusters, drawDots, drawOutline } from "./overlay.js
 import { clickablePatches, patchAt, patchUnder, placeOf, pointIn } from "./patches.js";
 
 const SIDE = 1000; // the canvas's longer side, in pixels: sharp on a dense screen
-const MOVES = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1], Enter: [0, 0], " ": [0, 0] };
+const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
+const MOVES = { ...ARROWS, Enter: [0, 0], " ": [0, 0] };
 
 export class Explorer {
   view = "clusters"; // or "attention", or "photo"
@@ -128,6 +129,6 @@ export class Explorer {
 }
 
 function fill(select, count, chosen) {
-  if (select.length !== count) select.replaceChildren(...Array.from({ length: count }, (_, index) => new Option(index)));
+  while (select.length < count) select.add(new Option(select.length));
   select.value = chosen;
 }

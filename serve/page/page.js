@@ -1,12 +1,12 @@
-// The page's entry point: it takes pictures in, and gives each a card.
+// The page's entry point: it takes pictures in, and gives each a panel.
 
-import { Card } from "./card.js";
+import { Panel } from "./panel.js";
 import { $ } from "./dom.js";
 import { droppedPictures } from "./folders.js";
 import { refreshHeader } from "./header.js";
 
 const MAX_PICTURES = 50; // at a time
-const cards = [];
+const panels = [];
 
 function tell(text) {
   Object.assign($("#intake"), { textContent: text, hidden: !text });
@@ -16,9 +16,9 @@ function add(pictures) {
   if (!pictures.length) return;
   const tooMany = pictures.length > MAX_PICTURES;
   tell(tooMany ? `Only the first ${MAX_PICTURES} pictures are shown. For more, use the command bplat classify.` : "");
-  const added = pictures.slice(0, MAX_PICTURES).map((picture) => new Card(picture));
-  cards.unshift(...added);
-  $("#results").prepend(...added.map((card) => card.article));
+  const added = pictures.slice(0, MAX_PICTURES).map((picture) => new Panel(picture));
+  panels.unshift(...added);
+  $("#results").prepend(...added.map((panel) => panel.article));
   classifyInTurn(added);
   added[0].reveal();
 }
@@ -29,8 +29,8 @@ function addFiles(files) {
 
 /** One at a time, so that a folder does not fill the service's queue. */
 async function classifyInTurn(waiting) {
-  for (const card of waiting) card.wait();
-  for (const card of waiting) await card.classify();
+  for (const panel of waiting) panel.wait();
+  for (const panel of waiting) await panel.classify();
 }
 
 async function addDropped(transfer) {
@@ -48,7 +48,7 @@ $("#files").onchange = ({ target }) => {
 $("#sample").onclick = () => add([{ name: "sample.jpg", url: new URL("page/sample.jpg", location) }]);
 $("#choice select").onchange = () => {
   refreshHeader();
-  classifyInTurn([...cards]);
+  classifyInTurn([...panels]);
 };
 document.addEventListener("paste", (event) => addFiles(event.clipboardData.files));
 document.addEventListener("dragenter", (event) => event.preventDefault());

@@ -1,11 +1,11 @@
-// One picture's card: waiting, then its classes and its picture, or an error.
+// One picture's panel: waiting, then its classes and its picture, or an error.
 
 import { call, curlLine, download } from "./api.js";
 import { $, element, FileError, showError } from "./dom.js";
 import { Explorer } from "./explorer.js";
 import { currentModel } from "./header.js";
 
-export class Card {
+export class Panel {
   #picture;
   #result; // replaced at each attempt, so that a late reply to an earlier one changes nothing on the page
   #revealing = false;
@@ -13,11 +13,11 @@ export class Card {
   /** `picture` is `{ name, file }`, or `{ name, url }` for one that the service holds. */
   constructor(picture) {
     this.#picture = picture;
-    this.article = $("#card").content.firstElementChild.cloneNode(true);
+    this.article = $("#panel").content.firstElementChild.cloneNode(true);
     $("h2", this.article).textContent = picture.name;
   }
 
-  /** Scroll to the card, and again once it has its answer. */
+  /** Scroll to the panel, and again once it has its answer. */
   reveal() {
     this.#revealing = true;
     this.article.scrollIntoView({ block: "nearest" });
