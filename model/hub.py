@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import timm
@@ -17,7 +18,7 @@ from torch import nn
 from bplat.card import Card
 from bplat.errors import BplatError, first_line
 from bplat.model.checkpoint import build_model
-from bplat.progress import short_list
+from bplat.progress import note, short_list
 
 DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"  # Apache 2.0
 BACKBONE_SIZE = 140  # px, or 10 x 10 patches; the 518 that it was made for costs twenty times as much
@@ -42,8 +43,10 @@ def find_source(name: str) -> Source:
         name = name.removeprefix("timm/")  # timm's own repositories are named after its registry
     if "/" not in name and ":" not in name:
         return _registered(name)
+    if ":" not in name:
+        name = f"local-dir:{name}" if Path(name).is_dir() else f"hf-hub:{name}"
     try:
-        place, identifier = parse_model_name(name if ":" in name else f"hf-hub:{name}")
+        place, identifier = parse_model_name(name)
         with _downloading(identifier):
             read = load_model_config_from_path if place == "local-dir" else load_model_config_from_hf
             config, architecture, arguments = read(identifier)
@@ -60,6 +63,7 @@ def load_pretrained(source: Source, card: Card, **overrides: object) -> nn.Modul
     config = source.config
     if not config.has_weights:
         raise BplatError(f"timm has no pretrained weights for {source.architecture}: leave out --pretrained")
+    note(f"loading the pretrained weights of {source.architecture}")  # a download, or its retries, can take a minute
     try:
         with _downloading(config.hf_hub_id or source.architecture):
             return build_model(card, pretrained=config, **overrides)
@@ -96,9 +100,10 @@ def _downloading(repository: str) -> Iterator[None]:
     try:
         yield
     except LocalEntryNotFoundError as error:
+        freeze = " --freeze" if repository == f"timm/{DEFAULT_BACKBONE}" else ""
         raise BplatError(
             f"cannot reach the Hugging Face hub for {repository}: run `hf download {repository}` on a machine that can "
-            "and copy its ~/.cache/huggingface here, or give bplat train the files as --arch local-dir:FOLDER"
+            f"and copy its ~/.cache/huggingface here, or give bplat train the files as --arch local-dir:FOLDER{freeze}"
         ) from error
     except HfHubHTTPError as error:
         raise BplatError(f"the Hugging Face hub did not give {repository}: {first_line(error)}") from error

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from bplat.card import Card
 from bplat.model.checkpoint import load_checkpoint, save_checkpoint
 from bplat.training.batches import Batches
 from bplat.training.calibrate import OutputsOf, calibrated
@@ -18,7 +19,7 @@ SHOWN = 32  # augmented inputs
 
 def finish(
     folder: RunFolder, splits: Splits, batches: Batches, history: list[dict[str, float]], known: OutputsOf | None
-) -> None:
+) -> Card:
     model, card = load_checkpoint(folder.model)
     model.to(batches.processes.device)
     card = save_checkpoint(folder.model, model.state_dict(), calibrated(model, card, splits, known))
@@ -31,6 +32,7 @@ def finish(
     write_run_report(
         folder.report, model, card, samples, logits, history, validated=bool(splits.val), augmented=augmented
     )
+    return card
 
 
 def _first_inputs(batches: Batches) -> NDArray[np.uint8]:

@@ -1,12 +1,11 @@
 """What a run tells its user."""
 
+from bplat.card import Card
 from bplat.evaluation import Scores, with_interval
 from bplat.progress import note
 from bplat.training.recipe import Recipe
-from bplat.training.report_advice import still_rising
+from bplat.training.report_advice import SMALL_FOLDER, still_rising
 from bplat.training.setup import Setup
-
-SMALL_FOLDER = 5000  # training images
 
 
 def announce(setup: Setup) -> None:
@@ -39,6 +38,9 @@ def epoch_line(row: dict[str, float], recipe: Recipe, score: Scores | None) -> s
     return line
 
 
-def advise_on_length(recipe: Recipe, history: list[dict[str, float]]) -> None:
+def conclude(card: Card, history: list[dict[str, float]]) -> None:
+    assert card.training
+    if card.training.epochs < len(history):
+        note(f"the checkpoint is from epoch {card.training.epochs}, which had the best balanced validation score")
     if still_rising(history):
-        note(f"validation was still rising at the end: --epochs {2 * recipe.epochs} may score higher")
+        note(f"validation was still rising at the end: --epochs {2 * len(history)} may score higher")

@@ -59,6 +59,8 @@ class Run:
             note(f"stopped and saved{where}: add --resume to go on")
             raise KeyboardInterrupt from None
         except BplatError as error:
+            if not self.processes.leader:
+                raise
             if self.folder.replacing:
                 self.folder.drop_new_run()
                 raise BplatError(f"{error}; the earlier run in {self.folder.path} is as it was") from error
@@ -66,10 +68,10 @@ class Run:
                 raise BplatError(f"{error}; {self.folder.model} is the last good checkpoint") from error
             raise
         if self.processes.leader:
-            finish(self.folder, self.setup.splits, self.batches, self.progress.history, self.known_outputs)
+            card = finish(self.folder, self.setup.splits, self.batches, self.progress.history, self.known_outputs)
             self.folder.state.unlink()
             self.folder.drop_cache()
-            messages.advise_on_length(self.setup.recipe, self.progress.history)
+            messages.conclude(card, self.progress.history)
 
     def _train(self) -> None:
         trainer = self.frozen or Trainer(self.objective, self.optimizers, self.batches, self.progress)
@@ -104,7 +106,8 @@ class Run:
         score = validate(self.model, val, self.processes, self.known_outputs) if val else None
         if score:
             row |= {"val_top1": score.top1, "val_balanced": score.balanced}
-        if not score or self.setup.recipe.keep == "last" or score.balanced >= progress.best or self._no_checkpoint():
+        best = score is None or score.balanced >= progress.best
+        if self.processes.leader and (best or self.setup.recipe.keep == "last" or not self.folder.model.exists()):
             progress.best = score.balanced if score else progress.best
             self._write_checkpoint(len(progress.history) + 1, score)
         progress.history.append(row)
@@ -113,13 +116,7 @@ class Run:
             _write_events(self.folder.events, row)
         note(messages.epoch_line(row, self.setup.recipe, score))
 
-    def _no_checkpoint(self) -> bool:
-        return self.folder.replacing or not self.folder.model.exists()
-
     def _write_checkpoint(self, epochs: int, score: Scores | None) -> None:
-        if not self.processes.leader:
-            self.folder.replacing = False
-            return
         card = self.setup.card
         assert card.training
         accuracy = {"val_top1": score.top1, "val_balanced": score.balanced} if score else {}

@@ -10,6 +10,7 @@ from bplat.data.sources import open_dataset
 from bplat.images.drawn import drawn_images
 from bplat.training import augment
 from bplat.training.batches import Batches
+from bplat.training.messages import conclude
 from bplat.training.muon import Muon
 from bplat.training.optimizers import build_optimizers, build_schedule
 from bplat.training.processes import Processes
@@ -109,3 +110,9 @@ def test_a_run_of_one_step_has_the_full_rate_and_no_warning(schedule, caplog):
     optimizer = torch.optim.SGD([torch.zeros(1)], 0.1)
     build_schedule(optimizer, Recipe(epochs=1, schedule=schedule), 1).step_update(0)
     assert (optimizer.param_groups[0]["lr"], caplog.records) == (0.1, [])
+
+
+@pytest.mark.parametrize(("scores", "said"), [([0.3, 0.4, 0.5, 0.6], True), ([0.5, 0.6, 0.6, 0.6], False)])
+def test_a_run_says_when_validation_was_still_rising(bundled, scores, said, capsys):
+    conclude(bundled[1], [{"val_top1": score} for score in scores])
+    assert ("still rising at the end: --epochs 8" in capsys.readouterr().err) == said
