@@ -57,7 +57,9 @@ class Batches:
         """Images and soft targets, on the device, from step `first` to the end of its epoch."""
         epoch, done = divmod(first, self.per_epoch)
         rank = self.processes.rank
-        tasks = [((self.seed, first + i, rank), indices) for i, indices in enumerate(self.order(epoch)[done:])]
+        tasks: list[Task] = [
+            ((self.seed, first + i, rank), indices) for i, indices in enumerate(self.order(epoch)[done:])
+        ]
         with self._pictures(tasks) as pictures:
             for (key, indices), images in zip(tasks, pictures, strict=True):
                 reseed(*key, 1)

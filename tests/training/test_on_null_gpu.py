@@ -1,0 +1,59 @@
+"""Training on the null GPU. Its numbers are rubbish, so the reading of the loss is replaced."""
+
+import os
+import signal
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from bplat.training import batches, loop
+from bplat.training.api import train
+from bplat.training.processes import Processes
+from bplat.training.run_folder import RunFolder
+from tests.null_gpu.device import take_counts
+
+STEPS = 10  # more than the loader's workers prepare ahead
+TINY = {"model.width": 32, "model.depth": 2}
+
+
+def stopped_run(data, out, bfloat16=True, **flags):
+    """The CUDA calls of each step but the first, the making of its batch included."""
+    real, calls = loop.Trainer._step, []
+
+    def step(self, *batch):
+        if self.progress.step == 1:
+            os.killpg(0, signal.SIGTERM)
+        loss = real(self, *batch)
+        calls.append(take_counts())
+        return loss
+
+    with (
+        patch.object(loop.Trainer, "_step", step),
+        patch.object(loop, "GPU_CHECK_EVERY", STEPS),
+        patch.object(Processes, "total", lambda _, values: torch.zeros(values.shape)),
+        patch.object(batches, "usable_cores", lambda: 3),
+        patch.object(torch.cuda, "is_bf16_supported", lambda including_emulation=False: bfloat16),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        train(data, out, batch_size=4, device="cuda", **{"set": TINY} | flags)
+    return calls[1:]
+
+
+def each_kind_of_run(data, teacher):
+    os.setpgid(0, 0)
+    for name, flags in {
+        "fast": {"set": TINY | {"erase": 0.5, "cutmix": 1}},
+        "fp16": {"bfloat16": False},
+        "workers": {"recipe": "paper"},
+        "taught": {"teacher": teacher},
+    }.items():
+        for calls in stopped_run(data, name, **flags):
+            assert calls["launch"] > 100, (name, calls)
+            assert not [call for call in calls if "Synchronize" in call or call == "cudaMemcpy"], (name, calls)
+        assert RunFolder(Path(name)).load().progress.step == STEPS
+
+
+def test_a_step_never_waits_for_the_gpu_and_sigterm_to_the_process_group_saves_it(null_gpu, colours, first_run):
+    assert "Traceback" not in null_gpu.call(each_kind_of_run, str(colours), str(first_run)).stderr
