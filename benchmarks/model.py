@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from typing import Annotated, Any
 
 import onnxruntime as ort
@@ -10,6 +11,7 @@ import torch
 import typer
 
 from bplat import benchmark
+from bplat.card import Export
 from bplat.export.exporter import to_graph, with_card
 from bplat.export.pictures import bundled_crops
 from bplat.export.traced import traced_graph
@@ -17,8 +19,8 @@ from bplat.export.weights import untrained
 from bplat.model.pixels import PixelModel
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import BackendOptions, Pixels
-from bplat.runtime.choice import open_checked
-from bplat.runtime.ort_backend import for_cpu, open_session
+from bplat.runtime.loaded import LoadedModel
+from bplat.runtime.onnxruntime.cpu import CpuSession, for_cpu
 
 
 def operator_profile(graph: Artifact, image: Pixels, threads: int) -> str:
@@ -51,18 +53,20 @@ def main(
     model, card = untrained(variant, 32)
     eager, images = PixelModel(model, card), bundled_crops(32, 32)
     graphs = {"fp32": to_graph(model, card), "int8": to_graph(model, card, "int8", calibration=images)}
-    graphs["traced"] = with_card(traced_graph(model, card, None), graphs["fp32"].card)
+    # Under another architecture's name, the runtime leaves this graph as torch wrote it.
+    plain_card = replace(card, architecture="traced", export=Export("fp32", None))
+    graphs["traced"] = with_card(traced_graph(model, card, None), plain_card)
 
     contenders: dict[str, Any] = {"eager PyTorch": eager.logits}
     if compiled:
         torch._inductor.config.freezing = True  # its best setting for inference
         fast = torch.compile(eager, dynamic=False)
         contenders["torch.compile"] = torch.no_grad()(lambda pixels: fast(torch.from_numpy(pixels)))
-    bare = open_session(graphs["fp32"].content, threads)
-    contenders["fp32, onnxruntime, no kernels"] = lambda pixels: bare.run(None, {"image": pixels})[0]
+    bare = CpuSession(graphs["fp32"], BackendOptions("cpu", threads, optimise=False))
+    contenders["fp32, onnxruntime, no kernels"] = bare.run
     for name, graph in graphs.items():
         for backend in ("onnxruntime", "openvino"):
-            contenders[f"{name}, {backend}"] = open_checked(graph, backend, BackendOptions("cpu", threads)).logits
+            contenders[f"{name}, {backend}"] = LoadedModel(graph, backend=backend, device="cpu", threads=threads).run
     for batch in batch_size or [1, 32]:
         print(benchmark.measure(contenders, card, [batch], rounds if batch == 1 else max(3, rounds // 3), threads))
     for name in ("fp32", "int8"):

@@ -61,3 +61,10 @@ def test_bench_compares_each_backend_with_eager(cli):
     assert [baseline, *sorted(others)] == [f"{name} cpu fp32" for name in ("torch", "onnxruntime", "openvino")]
     assert table["rows"][0]["speed"]["median"] == 1
     assert table["fastest"] == min(table["rows"], key=lambda row: row["ms_per_batch"])
+
+
+def test_min_score_leaves_cells_empty_and_unfamiliar_follows_the_released_columns(cli):
+    header, row = csv.reader(io.StringIO(cli("classify", CAT, "--format", "csv", "--top-k", 2, "--min-score", 0.5).out))
+    assert header == ["file", "label_1", "score_1", "label_2", "score_2", "error", "unfamiliar"]
+    assert row[1] == "cat" and row[3:] == ["", "", "", "false"]
+    assert "no class reaches" in cli("classify", CAT, "--min-score", 1).out

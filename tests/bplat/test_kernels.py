@@ -1,7 +1,9 @@
 """Our CPU operators, in each build that this machine can run, against eager PyTorch and the unfused graph."""
 
+import itertools
 import math
 import os
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -9,18 +11,19 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from bplat import Classifier
+from bplat import Classifier, pretrained
 from bplat.export.exporter import to_graph
 from bplat.export.pictures import bundled_crops, flat_images
 from bplat.model.pixels import PixelModel
-from bplat.runtime import kernels
+from bplat.runtime.artifact import read_artifact
 from bplat.runtime.backend import BackendOptions
-from bplat.runtime.classifier import start_up_notes
-from bplat.runtime.onnxruntime.fused import with_fused_kernels
+from bplat.runtime.loaded import LoadedModel
+from bplat.runtime.onnxruntime import fused, kernels
+from bplat.runtime.onnxruntime.cpu import CpuSession, for_cpu
 from bplat.runtime.onnxruntime.packed import packed
-from bplat.runtime.ort_backend import CpuSession, for_cpu, open_session
+from bplat.runtime.onnxruntime.session import open_session
 from tests.models import lively
-from tests.pictures import CAT
+from tests.pictures import CAT, ROOT
 
 
 @pytest.fixture(params=kernels.BUILDS)
@@ -38,7 +41,9 @@ def operators(graph):
 
 def run_operator(library, kind, *inputs):
     constants = [numpy_helper.from_array(np.asarray(value), f"input_{place}") for place, value in enumerate(inputs)]
-    node = helper.make_node(kind, [constant.name for constant in constants], ["y"], domain="bplat")
+    node = helper.make_node(
+        kind, [constant.name for constant in constants], ["y", "picks"] if kind == "Attend" else ["y"], domain="bplat"
+    )
     graph = helper.make_graph([node], "one", [], [helper.make_tensor_value_info("y", 1, None)], constants)
     model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid(d, 1) for d in ("bplat", "")])
     model.opset_import[1].version = 20
@@ -61,27 +66,30 @@ def run_operator(library, kind, *inputs):
 def test_the_fused_graph_gives_eager_pytorchs_logits(library, size, arguments, fused_attention):
     model, card = lively("n", size, depth=2, **arguments)
     artifact, images = to_graph(model, card), np.concatenate([flat_images(6, size), bundled_crops(10, size)])
-    found = operators(with_fused_kernels(artifact.content))
+    found = operators(for_cpu(artifact)[0])
     assert (found.count("Mix"), found.count("Attend")) == (2, 2 * fused_attention)
 
-    logits = CpuSession(artifact, BackendOptions("cpu", 2)).logits(images)
+    logits = CpuSession(artifact, BackendOptions("cpu", 2)).run(images).logits
     differences = abs(logits - PixelModel(model, card).logits(images)).max(1)
     assert np.sort(differences)[-2] < 1e-5  # one near-tie may go the other way
     alone = CpuSession(artifact, BackendOptions("cpu", 1))
-    assert np.concatenate([alone.logits(image[None]) for image in images]) == pytest.approx(logits, abs=1e-5)
+    assert np.concatenate([alone.run(image[None]).logits for image in images]) == pytest.approx(logits, abs=1e-5)
 
 
 def test_equal_scores_go_to_the_first_tokens_as_in_onnx(library):
     model, card = lively("n", depth=2, width=64)
-    graph, images = onnx.load_from_string(to_graph(model, card).content), bundled_crops(4, 32)
+    artifact, images = to_graph(model, card), bundled_crops(4, 32)
+    graph = onnx.load_from_string(artifact.content)
     scoring = {node.input[0] for node in graph.graph.node if node.name.endswith("sbla/MatMul_0")}
     scoring |= {node.input[1] for node in graph.graph.node if node.name.endswith("sbla/scores")}
     for tensor in graph.graph.initializer:
         if tensor.name in scoring:
             tensor.raw_data = bytes(len(tensor.raw_data))
     (plain,) = open_session(graph.SerializeToString(), 1).run(None, {"image": images})
-    fused = open_session(with_fused_kernels(graph.SerializeToString()), 1, operators=library)
-    assert fused.run(None, {"image": images})[0] == pytest.approx(plain, abs=1e-5)
+    session = CpuSession(replace(artifact, content=graph.SerializeToString()), BackendOptions("cpu", 1))
+    outputs, picks = session.run_with_picks(images)
+    assert outputs.logits == pytest.approx(plain, abs=1e-5)
+    assert picks[1].shape == (4, 2, 2, 4, 16) and (np.sort(picks[1]) == np.arange(16)).all()
 
 
 def test_gelu_is_the_exact_one(library):
@@ -129,7 +137,7 @@ def test_our_int8_product_gives_the_logits_of_onnx_runtimes_own(library, monkeyp
     for ours in (False, True):
         monkeypatch.setattr(kernels, "multiply_bytes_faster", lambda ours=ours: ours)
         assert operators(for_cpu(artifact)[0]).count("Linear") == 10 * ours
-        logits[ours] = CpuSession(artifact, BackendOptions("cpu", 2)).logits(images)
+        logits[ours] = CpuSession(artifact, BackendOptions("cpu", 2)).run(images).logits
     assert np.median(abs(logits[True] - logits[False]).max(1)) < 1e-5  # a rare value rounds to the next step
 
 
@@ -166,23 +174,56 @@ def test_a_nan_reaches_the_output(library):
     assert np.isnan(run_operator(library, "Attend", *inputs)).any(1).all()
 
 
-def test_a_graph_that_they_do_not_fit_runs_as_it_is(library):
-    odd = to_graph(*lively("n", depth=2, width=24))
-    whole = to_graph(*lively("n", depth=2, width=64))
-    graph = onnx.load_from_string(whole.content)
-    next(node for node in graph.graph.node if node.name == "blocks.1/Conv_1").name = "renamed"
-    for artifact in (odd, replace(whole, content=graph.SerializeToString())):
-        assert with_fused_kernels(artifact.content) is None
-        images = bundled_crops(2, 32)
-        (plain,) = open_session(artifact.content, 1).run(None, {"image": images})
-        assert np.array_equal(CpuSession(artifact, BackendOptions("cpu", 1)).logits(images), plain)
+def test_a_width_that_they_do_not_fit_runs_as_it_is(library):
+    artifact, images = to_graph(*lively("n", depth=2, width=24)), bundled_crops(2, 32)
+    session = CpuSession(artifact, BackendOptions("cpu", 1))
+    (plain,) = open_session(artifact.content, 1).run(None, {"image": images})
+    assert session.optimisation is None and np.array_equal(session.run(images).logits, plain)
+
+
+def test_their_places_come_from_the_card_whatever_the_tensors_are_called(library, monkeypatch):
+    monkeypatch.setattr("bplat.export.graph.Counter", lambda: defaultdict(itertools.count(7).__next__))
+    artifact = to_graph(*lively("n", depth=2, width=64))
+    assert b"blocks.0/Gemm_0" not in artifact.content
+    assert operators(for_cpu(artifact)[0]).count("Attend") == 2
+    assert len(LoadedModel(artifact, device="cpu").notes) == 2  # it is untrained, and what runs it
+
+
+@pytest.mark.parametrize("name", ["tiny.onnx", "tiny-int8.onnx"])
+def test_a_file_of_the_first_release_gets_them(library, name):
+    artifact = read_artifact(ROOT / "tests/released" / name)
+    found = operators(for_cpu(artifact)[0])
+    assert [found.count(kind) for kind in ("Attend", "Mix", "Gelu", "Norm")] == [2, 2, 2, 6]
+    assert len(LoadedModel(artifact, device="cpu").notes) == 1
+
+
+@pytest.mark.parametrize("fault", ["a renamed tensor", "no library", "refused operands", "wrong answers"])
+def test_if_the_fused_graph_fails_the_plain_one_runs_and_the_start_up_says_so(library, monkeypatch, eager, fault):
+    artifact = read_artifact(pretrained.GRAPH)
+    if fault == "a renamed tensor":
+        artifact = replace(artifact, content=artifact.content.replace(b"blocks.1/Conv_1", b"blocks.1/Conv_9"))
+    elif fault == "no library":
+        monkeypatch.setattr(kernels, "library", lambda: "absent.so")
+    else:
+        taps = np.zeros((9 if fault == "refused operands" else 10, 256), np.float32)
+        depthwise = fused._depthwise
+
+        def spoilt(graph, convolution):
+            tokens, right = depthwise(graph, convolution)
+            return tokens, taps if right.shape[1] == 256 else right
+
+        monkeypatch.setattr(fused, "_depthwise", spoilt)
+    model = LoadedModel(artifact, backend="onnxruntime", device="cpu")
+    assert model.notes[0].startswith("running without the faster CPU kernels: ")
+    images = bundled_crops(1, 32)
+    assert model.logits(images) == pytest.approx(eager.logits(images), abs=1e-5)
 
 
 def test_the_bundled_model_is_fused_and_runs_in_onnx_runtime_by_default(library):
     classifier = Classifier(device="cpu")
     assert classifier.backend == "onnxruntime"
-    assert operators(with_fused_kernels(classifier._artifact.content)).count("Attend") == 6
-    assert not any("kernels" in line for line in start_up_notes(classifier, bundled=True))
+    assert operators(for_cpu(read_artifact(pretrained.GRAPH))[0]).count("Attend") == 6
+    assert not any("kernels" in line for line in classifier.notes)
 
 
 def test_without_them_the_answer_is_the_same_and_the_start_up_says_so(monkeypatch, eager):
@@ -190,4 +231,4 @@ def test_without_them_the_answer_is_the_same_and_the_start_up_says_so(monkeypatc
     assert Classifier(device="cpu").backend == "openvino"
     classifier = Classifier(backend="onnxruntime", device="cpu")
     assert classifier.classify(CAT)[0].score == pytest.approx(eager.classify(CAT)[0].score, abs=1e-5)
-    assert any("gcc" in line for line in start_up_notes(classifier, bundled=True))
+    assert any("gcc" in line for line in classifier.notes)

@@ -14,17 +14,19 @@ from bplat.export.pictures import bundled_crops
 from bplat.machine import usable_cores
 from bplat.model import load_checkpoint
 from bplat.model.pixels import PixelModel
-from bplat.runtime.backend import buckets_up_to, in_buckets
+from bplat.runtime.backend import Outputs, buckets_up_to, in_buckets
 from bplat.runtime.selftest import median_bound
 from bplat.runtime.torch_backend import Halved
 from tests.pictures import CAT
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino", "torch"])
-def test_each_backend_gives_eagers_logits(bundled, backend):
+def test_each_backend_gives_eagers_logits_and_embeddings(bundled, backend):
     classifier, images = Classifier(backend=backend, device="cpu", threads=1), bundled_crops(9, 32)
     assert (classifier.backend, classifier.device, classifier.precision) == (backend, "cpu", "fp32")
-    assert np.median(abs(classifier.logits(images) - PixelModel(*bundled).logits(images)).max(1)) <= 1e-5
+    logits, embeddings = PixelModel(*bundled).outputs(images)
+    assert np.median(abs(classifier.logits(images) - logits).max(1)) <= 1e-5
+    assert np.median(abs(classifier.embed(images) - embeddings).max(1)) <= 1e-5
 
 
 def test_classify_takes_a_path_bytes_or_a_picture():
@@ -71,7 +73,7 @@ def test_the_half_precision_model_traces_whole_and_stays_close_to_eager(bundled)
     """On the CPU, and without Inductor: this shows the casts and the tracing, not the CUDA graphs."""
     images = bundled_crops(2, 32)
     halved = torch.compile(Halved(PixelModel(*load_checkpoint(pretrained.CHECKPOINT))), backend="eager", fullgraph=True)
-    found, expected = halved(torch.from_numpy(images)).numpy(), PixelModel(*bundled).logits(images)
+    found, expected = halved(torch.from_numpy(images))[0].numpy(), PixelModel(*bundled).logits(images)
     assert 0 < np.median(abs(found - expected).max(1)) <= median_bound(expected, "fp16")
 
 
@@ -82,10 +84,11 @@ def test_buckets_return_each_images_own_row(count, largest):
 
     def run(images):
         assert len(images) in buckets
-        return images[:, 0]
+        return Outputs(images[:, 0], images[:, 0] + 1)
 
     images = np.arange(count, dtype=np.uint8).reshape(-1, 1, 1)
-    np.testing.assert_array_equal(in_buckets(run, images, buckets), images[:, 0])
+    outputs = in_buckets(run, images, buckets)
+    np.testing.assert_array_equal([outputs.logits, outputs.embeddings - 1], [images[:, 0]] * 2)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +107,8 @@ def test_threads_respect_a_containers_quota(files, monkeypatch):
     ("absent", "code"),
     [
         ("numpy torch PIL fastapi", "import bplat.cli"),
-        ("torch timm", "import bplat.serve.server, bplat.runtime.tensorrt_backend; bplat.Classifier()"),
+        ("torch matplotlib", "from bplat import evaluate; import bplat.explain.figure"),
+        ("torch timm", "import bplat.serve.launch, bplat.runtime.tensorrt.backend; bplat.Classifier()"),
         (
             "pydantic fastapi pillow_heif onnx",
             "import bplat.training.run; bplat.Classifier(backend='torch', device='cpu')",

@@ -2,6 +2,8 @@
 
 import ctypes
 import hashlib
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,11 +13,13 @@ import numpy as np
 import pytest
 
 from bplat import BplatError, Classifier, pretrained
-from bplat.errors import DeviceFaultError
+from bplat.errors import DeviceFaultError, OutOfMemoryError
 from bplat.images.drawn import drawn_images
-from bplat.runtime import cuda_driver, engine_builder, tensorrt_backend
 from bplat.runtime.artifact import EngineOrigin, read_artifact
-from bplat.runtime.ort_backend import open_session
+from bplat.runtime.backend import BackendOptions
+from bplat.runtime.onnxruntime.session import open_session
+from bplat.runtime.tensorrt import backend, builder, cuda_driver, library
+from tests.released.test_released_files import ANSWERS, HERE, released_engine
 
 driver = pytest.importorskip("cuda.bindings.driver")
 OK = driver.CUresult.CUDA_SUCCESS
@@ -26,6 +30,7 @@ class FakeDriver:
 
     def __init__(self):
         self.memory, self.stream, self.outside, self.status, self.launches = [], [], None, OK, 0
+        self.contexts = []
 
     def __getattr__(self, name):
         real = getattr(driver, name)  # so a name that the real bindings lack fails
@@ -65,8 +70,13 @@ class FakeDriver:
 
 class FakeContext:
     def __init__(self, session, cuda):
-        self.session, self.cuda, self.addresses = session, cuda, {}
+        self.session, self.cuda, self.addresses, self.profile = session, cuda, {}, 0
+        cuda.contexts.append(self)
         self.set_tensor_address, self.set_device_memory = self.addresses.__setitem__, Mock()
+
+    def set_optimization_profile_async(self, profile, _):
+        self.profile = profile
+        return True
 
     def set_input_shape(self, _, shape):
         self.shape = shape
@@ -75,8 +85,9 @@ class FakeContext:
     def execute_async_v3(self, _):
         def run():
             pixels = np.frombuffer(ctypes.string_at(self.addresses["image"], int(np.prod(self.shape))), np.uint8)
-            (logits,) = self.session.run(None, {"image": pixels.reshape(self.shape)})
-            ctypes.memmove(self.addresses["logits"], logits.ctypes.data, logits.nbytes)
+            results = self.session.run(None, {"image": pixels.reshape(self.shape)})
+            for output, values in zip(self.session.get_outputs(), results, strict=True):
+                ctypes.memmove(self.addresses[output.name], values.ctypes.data, values.nbytes)
 
         self.cuda.stream.append(run)
         return True
@@ -88,15 +99,19 @@ def fake(monkeypatch):
 
     def load(plan):
         session = open_session(plan, 1)
-        return Mock(device_memory_size_v2=8, create_execution_context=lambda _: FakeContext(session, cuda))
+        engine = Mock(device_memory_size_v2=8, num_optimization_profiles=state.profiles)
+        engine.create_execution_context = lambda _: FakeContext(session, cuda)
+        return engine
 
     trt.Runtime().deserialize_cuda_engine = load
-    state = SimpleNamespace(cuda=cuda, trt=trt, gpu="First GPU", build=Mock(side_effect=lambda graph, *_: graph))
+    state = SimpleNamespace(
+        cuda=cuda, trt=trt, gpu="First GPU", profiles=2, build=Mock(side_effect=lambda graph, *_: graph)
+    )
     monkeypatch.setattr(cuda_driver, "_driver", lambda: cuda)
-    monkeypatch.setattr(engine_builder, "tensorrt", lambda: trt)
-    monkeypatch.setattr(engine_builder, "logger", Mock())
-    monkeypatch.setattr(engine_builder, "build_plan", state.build)
-    monkeypatch.setattr(tensorrt_backend, "gpu_name", lambda _: state.gpu)
+    monkeypatch.setattr(library, "tensorrt", lambda: trt)
+    monkeypatch.setattr(library, "logger", Mock())
+    monkeypatch.setattr(builder, "build_plan", state.build)
+    monkeypatch.setattr(backend, "require_gpu", lambda _: state.gpu)
     return state
 
 
@@ -125,11 +140,11 @@ def test_an_engine_is_built_once_for_each_gpu_and_version_and_again_if_damaged(f
     assert fake.build.call_count == 4
 
 
-@pytest.mark.parametrize(("library", "gpu"), [("tensorrt 10.0", "First GPU"), ("tensorrt 11.0", "Another GPU")])
-def test_a_stale_or_foreign_engine_says_to_rebuild(fake, library, gpu):
+@pytest.mark.parametrize(("built_with", "gpu"), [("tensorrt 10.0", "First GPU"), ("tensorrt 11.0", "Another GPU")])
+def test_a_stale_or_foreign_engine_says_to_rebuild(fake, built_with, gpu):
     graph = read_artifact(pretrained.GRAPH)
-    origin = EngineOrigin(library, gpu, 4, hashlib.sha256(graph.content).hexdigest())
-    engine_builder.save_engine(replace(graph, path=Path("m.engine"), origin=origin))
+    origin = EngineOrigin(built_with, gpu, 4, hashlib.sha256(graph.content).hexdigest())
+    builder.save_engine(replace(graph, path=Path("m.engine"), origin=origin))
     with pytest.raises(BplatError, match=r"was built .* rebuild"):
         start("m.engine")
 
@@ -139,3 +154,57 @@ def test_a_cuda_error_is_a_device_fault(fake):
     fake.cuda.status = driver.CUresult.CUDA_ERROR_ILLEGAL_ADDRESS
     with pytest.raises(DeviceFaultError, match="ILLEGAL_ADDRESS"):
         classifier.logits(drawn_images([0], 32))
+
+
+def test_a_lone_image_runs_in_its_own_profile_and_embeddings_come_with_it(fake, eager):
+    assert start().embed(drawn_images([1], 32)) == pytest.approx(eager.embed(drawn_images([1], 32)), abs=1e-4)
+    assert {context.shape[0]: context.profile for context in fake.cuda.contexts} == {1: 1, 2: 0, 4: 0, 6: 0}
+
+
+def test_a_released_engine_with_one_profile_and_one_output_still_loads(fake):
+    fake.profiles, fake.trt.__name__, fake.trt.__version__ = 1, "tensorrt_rtx", "1.7.1.116"
+    classifier = start(released_engine((HERE / "tiny.onnx").read_bytes()))
+    expected = ANSWERS["tiny.onnx"]["logits"]
+    np.testing.assert_allclose(classifier.logits(drawn_images(range(40, 45), 16)), expected, atol=1e-5)
+    assert {context.profile for context in fake.cuda.contexts} == {0}
+
+
+def test_an_engine_that_the_first_release_cached_is_not_reused(fake):
+    graph = read_artifact(pretrained.GRAPH)
+    old_name = f"{hashlib.sha256(graph.content).hexdigest()[:16]}-6.engine"
+    builder.save_engine(builder.build_engine(graph, builder.cache_path(fake.gpu, old_name), 6, fake.gpu))
+    start()
+    assert fake.build.call_count == 2
+
+
+def test_servers_that_start_together_build_one_engine(fake, monkeypatch):
+    fake.build.side_effect = lambda graph, *_: time.sleep(0.3) or graph
+    monkeypatch.setattr(backend, "Engine", lambda artifact, *_: artifact)
+    graph, options = read_artifact(pretrained.GRAPH), BackendOptions("cuda:0", 1)
+    with ThreadPoolExecutor(3) as pool:
+        engines = list(pool.map(lambda _: backend.open_backend(graph, options), range(3)))
+    assert fake.build.call_count == 1 and {engine.kind for engine in engines} == {"engine"}
+
+
+@pytest.mark.parametrize("where", ["our buffers", "TensorRT's own"])
+def test_lack_of_memory_rebuilds_no_engine_and_auto_goes_on_to_the_next_backend(fake, no_gpu, where):
+    start()
+    if where == "our buffers":
+        fake.cuda.cuMemAlloc = lambda _: (driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY, None)
+    else:
+        fake.trt.Runtime().deserialize_cuda_engine = lambda _: library._errors.append("Error Code 2: OutOfMemory")
+    with pytest.raises(OutOfMemoryError):
+        start()
+    classifier = Classifier(max_batch=6)
+    assert (classifier.device, fake.build.call_count) == ("cpu", 1)
+    assert "passed over tensorrt" in classifier.notes[0] and "memory" in classifier.notes[0]
+
+
+def test_if_capture_fails_the_engine_runs_without_graphs(fake):
+    fake.cuda.cuGraphInstantiate = lambda *_: (driver.CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, None)
+    assert start().notes[0].startswith("running without CUDA graphs")
+    assert (fake.cuda.launches, fake.build.call_count) == (0, 1)
+
+
+def test_int8_on_a_gpu_gets_a_warning(fake):
+    assert "int8 is for CPUs and fp16 for GPUs" in start(HERE / "tiny-int8.onnx").notes[0]

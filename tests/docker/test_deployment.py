@@ -65,7 +65,17 @@ def test_the_cpu_images_steps_build_a_wheel_that_serves_without_the_checkout(tmp
     subprocess.run(steps["RUN"], shell=True, check=True, capture_output=True)
     shutil.rmtree(source)
     installed = {path.name for path in tmp_path.glob("opt/bplat/lib/*/site-packages/*")}
-    assert not installed & {"torch", "timm", "model", "serve", "export", "training"}
+    assert not installed & {
+        "torch",
+        "timm",
+        "matplotlib",
+        "watchfiles",
+        "websockets",
+        "model",
+        "serve",
+        "export",
+        "training",
+    }
     assert len(list(tmp_path.glob("opt/bplat/lib/*/site-packages/bplat/runtime/onnxruntime/kernels/*.so"))) >= len(
         libraries()
     )
@@ -76,6 +86,7 @@ def test_the_cpu_images_steps_build_a_wheel_that_serves_without_the_checkout(tmp
         assert best["score"] == pytest.approx(eager.classify(CAT)[0].score, abs=1e-5)
         assert server.post("/explain", content=CAT.read_bytes()).is_success
         assert server.get("/page/page.js").is_success
+        assert subprocess.run(["bplat", "explain", CAT, "--out", "maps.png"], env=env).returncode == 0
         health = json.loads(steps["HEALTHCHECK"].partition("CMD")[2])
         env["BPLAT_PORT"] = server.url.rpartition(":")[2]
         assert subprocess.run(health, env=env).returncode == 0
@@ -93,3 +104,15 @@ def test_the_manifest_fits_the_schema_and_its_grace_period_fits_the_drain():
     drain = float({item["name"]: item["value"] for item in container["env"]}["BPLAT_DRAIN_SECONDS"])
     assert drain > container["readinessProbe"]["periodSeconds"] * container["readinessProbe"]["failureThreshold"]
     assert pod["terminationGracePeriodSeconds"] > drain + Settings.upload_seconds + Settings.deadline_seconds + 2
+
+
+def test_a_rolling_update_needs_no_spare_gpu():
+    deployment = next(yaml.safe_load_all((DOCKER / "kubernetes.yaml").read_text()))
+    assert deployment["spec"]["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+
+
+def test_the_gpu_images_settings_find_a_driver_that_is_mounted_as_on_gke(no_gpu, null_gpu, tmp_path):
+    shutil.copytree(null_gpu.env["LD_LIBRARY_PATH"], "usr/local/nvidia/lib64", symlinks=True)
+    path = environment(instructions("gpu.Dockerfile", ""))["LD_LIBRARY_PATH"]
+    code = "from bplat.runtime.gpu import require_gpu; print(require_gpu(0))"
+    assert null_gpu.run("-c", code, LD_PRELOAD="", LD_LIBRARY_PATH=f"{tmp_path}{path}").stdout == "Null GPU\n"

@@ -14,10 +14,11 @@ from tests.pictures import ROOT
 
 
 def test_the_script_exports_untrained_weights_with_a_loud_warning():
-    command = [sys.executable, ROOT / "export/to_onnx.py", "--variant", "t", "--images", "16"]
+    command = [sys.executable, ROOT / "export/to_onnx.py", "--variant", "t", "--threads", "1"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "UNTRAINED" in done.stderr
+    assert "UNTRAINED" in done.stderr and "bplat train --data YOUR_IMAGES --variant t" in done.stderr
+    assert "untrained weights are checked on 32 images" in done.stdout
     assert not Classifier("bplat-t-untrained.onnx", backend="onnxruntime").card.trained
 
 
@@ -37,7 +38,8 @@ def test_a_runs_checkpoint_is_exported_and_parity_passes_on_it(cli, colours, pre
     shared = ["--data", colours, "--images", 16]
     exported = cli("export", "--variant", "n", "--precision", precision, "--out", "m.onnx", *shared)
     assert exported.code == 0, exported.out + exported.err
-    assert ("the speed of fp32" in exported.out) == (precision != "fp32")
+    assert ("the speed of fp32" in exported.out) == (precision == "int8")
+    assert ("fp32 reference, pinned" in exported.out) == (precision != "fp32")
     report = cli("parity", "--checkpoint", "runs/n/model.safetensors", "--model", "m.onnx", "--json", *shared)
     assert json.loads(report.out)["passed"]
     assert cli("parity", "--checkpoint", pretrained.CHECKPOINT, "--model", "m.onnx", *shared).code == 1

@@ -10,12 +10,14 @@ import torch
 
 from bplat import pretrained
 from bplat.export import static_clusters
+from bplat.export.api import gate_for
 from bplat.export.exporter import to_graph
-from bplat.export.parity import gate_for
 from bplat.export.structure import check_structure
+from bplat.model.pixels import PixelModel
 from bplat.runtime.artifact import read_artifact
 from bplat.runtime.backend import BackendOptions
-from bplat.runtime.ort_backend import CpuSession
+from bplat.runtime.onnxruntime import fused, kernels
+from bplat.runtime.onnxruntime.cpu import CpuSession
 from tests.models import TINY, lively
 
 
@@ -112,3 +114,35 @@ def test_a_data_dependent_shape_is_caught():
     graph.graph.node.append(onnx.helper.make_node("NonZero", ["logits"], ["found"]))
     checks = check_structure(graph.SerializeToString(), artifact.card)
     assert [check.found for check in checks] == ["none", "NonZero", "found"]
+
+
+@pytest.mark.skipif(not kernels.library(), reason="the CPU kernels are not built")
+def test_kernels_that_pick_wrongly_are_caught_though_the_file_is_sound(bundled, monkeypatch):
+    replace_node = fused.Rewrite.replace
+
+    def without_tie_break(graph, tensor, kind, *operands, **options):
+        if kind == "Attend":
+            operands = (*operands[:6], np.zeros(64, np.float32), *operands[7:])
+        replace_node(graph, tensor, kind, *operands, **options)
+
+    monkeypatch.setattr(fused.Rewrite, "replace", without_tie_break)
+    failures = broken(bundled, lambda model: None)
+    assert "pinned with the CPU kernels, batch 16: worst pick's shortfall" in failures
+    assert not any(name.startswith("pinned,") for name in failures)
+
+
+def test_wrong_embeddings_are_caught_though_the_logits_agree(bundled):
+    def doubled(model):
+        model.norm.weight *= 2
+        model.norm.bias *= 2
+        model.head.weight /= 2
+
+    failures = broken(bundled, doubled)
+    assert len(failures) >= 4 and all("embeddings" in name for name in failures)
+
+
+def test_eager_runs_each_image_once_and_again_only_if_its_picks_differ(bundled, monkeypatch):
+    counts, outputs = [], PixelModel.outputs
+    monkeypatch.setattr(PixelModel, "outputs", lambda self, images: counts.append(len(images)) or outputs(self, images))
+    assert passes_both_levels(check(*bundled, read_artifact(pretrained.GRAPH), images=64))
+    assert 64 <= sum(counts) <= 68

@@ -7,14 +7,14 @@ from onnx.reference import ReferenceEvaluator
 
 from bplat.card import Training
 from bplat.data.samples import digest
+from bplat.data.sources import open_dataset
 from bplat.export.accuracy import check_accuracy
 from bplat.export.checks import Report
 from bplat.export.exporter import to_graph
 from bplat.export.pictures import bundled_crops, flat_images, for_reduced_precision
 from bplat.model.pixels import PixelModel
-from bplat.runtime.backend import BackendOptions
-from bplat.runtime.choice import open_checked
-from bplat.runtime.ort_backend import open_session
+from bplat.runtime.loaded import LoadedModel
+from bplat.runtime.onnxruntime.session import open_session
 from bplat.runtime.selftest import median_bound
 from tests.pictures import write_classes
 
@@ -47,7 +47,7 @@ def test_fp16_holds_when_every_tensor_is_really_rounded(bundled):
 
 @pytest.mark.parametrize("name", ["onnxruntime", "openvino"])
 def test_an_int8_answer_does_not_depend_on_its_batch_mates(int8, name):
-    backend, images = open_checked(int8, name, BackendOptions("cpu", 1)), bundled_crops(4, 32)
+    backend, images = LoadedModel(int8, backend=name, device="cpu", threads=1), bundled_crops(4, 32)
     among_others = np.concatenate([images[:1], flat_images(3, 32)])
     np.testing.assert_array_equal(backend.logits(images)[0], backend.logits(among_others)[0])
 
@@ -55,7 +55,7 @@ def test_an_int8_answer_does_not_depend_on_its_batch_mates(int8, name):
 def test_the_integer_kernels_compute_what_the_standard_graph_does(int8):
     images = bundled_crops(16, 32)
     (plain,) = open_session(int8.content, 1).run(None, {"image": images})
-    fused = open_checked(int8, "onnxruntime", BackendOptions("cpu", 1)).logits(images)
+    fused = LoadedModel(int8, backend="onnxruntime", device="cpu", threads=1).logits(images)
     assert np.median(abs(fused - plain).max(1)) <= median_bound(plain, "fp16")
 
 
@@ -88,6 +88,6 @@ def test_calibration_and_the_gate_share_no_image_and_use_no_test_image(bundled, 
     write_classes(tmp_path / "data/test", {"blue": 6})
     held = [digest(file.read_bytes()) for file in tmp_path.glob("data/train/green/*")]
     card = replace(bundled[1], classes=["red", "green", "blue"], training=Training("data", 6, 1, {}, "", held))
-    pictures = for_reduced_precision("data", card)
+    pictures = for_reduced_precision(open_dataset("data"), card)
     assert set(pictures.calibration.mean((1, 2)).argmax(1)) == {0}
     assert pictures.photographs.mean((1, 2)).argmax(1).tolist() == pictures.labels.tolist() == [1] * 6
