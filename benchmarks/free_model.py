@@ -3,6 +3,7 @@
 Its answers are meaningless, which is why it is here and not in the product.
 """
 
+import os
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from bplat.cli import main
 from bplat.runtime.backend import Outputs, Pixels
 from bplat.runtime.loaded import LoadedModel
-from bplat.serve import service
+from bplat.serve import app, service
 
 
 class FreeModel(LoadedModel):
@@ -27,4 +28,6 @@ class FreeModel(LoadedModel):
 
 if __name__ == "__main__":
     service.LoadedModel = FreeModel  # type: ignore[misc]
+    if os.environ.get("WITHOUT_FAST_PATH"):  # to measure what it gains
+        app.FastPath = lambda inner: inner  # type: ignore[assignment,misc]
     main()

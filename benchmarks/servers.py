@@ -19,6 +19,7 @@ import httpx
 import numpy as np
 from PIL import Image
 
+ON_CPU = ["--backend", "onnxruntime", "--device", "cpu"]
 BPLAT = [sys.executable, "-m", "bplat", "serve"]
 # In /proc/PID/smaps: a mapping's offset and file, its resident kB, and how many of those are the process's own copies.
 MAPPING = re.compile(r"(?ms)^\w+-\w+ \S+ ([^\n]+)$.*?^Rss:\s+(\d+).*?^Anonymous:\s+(\d+)")
@@ -47,6 +48,7 @@ class Round:
     failed: int
     per_second: float
     p99_ms: float
+    cpu_ms: float  # the server's, for each answer
 
 
 @dataclass(frozen=True)
@@ -62,23 +64,47 @@ class Running:
     def memory_mb(self) -> float:
         """Resident memory of the server and its children. What they share counts once, and other servers not at all."""
         own, files = 0, Counter[str]()
-        for process in Path("/proc").glob("[0-9]*"):
-            with suppress(OSError):
-                if os.getpgid(int(process.name)) == self.pid:
-                    own += sum(map(int, re.findall(r"Pss_Anon:\s+(\d+)", (process / "smaps_rollup").read_text())))
-                    mappings = MAPPING.findall((process / "smaps").read_text())
-                    files |= Counter({place: int(resident) - int(written) for place, resident, written in mappings})
+        for process in self._processes():
+            own += sum(map(int, re.findall(r"Pss_Anon:\s+(\d+)", (process / "smaps_rollup").read_text())))
+            mappings = MAPPING.findall((process / "smaps").read_text())
+            files |= Counter({place: int(resident) - int(written) for place, resident, written in mappings})
         return (own + files.total()) / 1024
 
     def load(self, body: bytes, connections: int, seconds: int) -> Round:
+        before = self._cpu_seconds()
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "body").write_bytes(body)
             Path(folder, "post.lua").write_text(SCRIPT)
             command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", "-s", "post.lua", self.url]
             output = subprocess.check_output(command, cwd=folder, env=os.environ | {"BODY": "body"}, text=True)
-        httpx.post(self.url, content=body, timeout=120, trust_env=False)  # waits out what wrk left in the queue
+        cpu_seconds = self._cpu_seconds() - before
+        httpx.post(self.url, content=body, timeout=120, trust_env=False, verify=False)  # waits out what wrk left queued
         answered, failed, microseconds, p99 = map(float, output.partition("RESULT")[2].split())
-        return Round(int(answered), int(failed), answered / microseconds * 1e6, p99 / 1e3)
+        cpu_ms = 1e3 * cpu_seconds / max(1, answered)
+        return Round(int(answered), int(failed), answered / microseconds * 1e6, p99 / 1e3, cpu_ms)
+
+    def load_alone(self, body: bytes, connections: int, seconds: int) -> Round:
+        """Afterwards the server is paused, so that its polling and its leftover work take nothing from the next."""
+        os.killpg(self.pid, signal.SIGCONT)
+        try:
+            return self.load(body, connections, seconds)
+        finally:
+            self.pause()
+
+    def pause(self) -> None:
+        os.killpg(self.pid, signal.SIGSTOP)
+
+    def _processes(self) -> list[Path]:
+        found = []
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if os.getpgid(int(process.name)) == self.pid:
+                    found.append(process)
+        return found
+
+    def _cpu_seconds(self) -> float:
+        stats = [(process / "stat").read_text().rpartition(") ")[2].split() for process in self._processes()]
+        return sum(int(fields[11]) + int(fields[12]) for fields in stats) / os.sysconf("SC_CLK_TCK")  # user, system
 
 
 @contextmanager
@@ -101,6 +127,10 @@ def started(command: Sequence[str | Path], env: dict[str, str] | None = None) ->
                 time.sleep(0.1)
             yield Running(port, process.pid, time.monotonic() - start)
         finally:
+            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, signal.SIGCONT)
+                process.terminate()  # first, so that it can remove its temporary files
+                process.wait(1)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()

@@ -11,10 +11,9 @@ import httpx
 import typer
 
 from benchmarks.growth import memory_mb
-from benchmarks.servers import BPLAT, photograph, started
+from benchmarks.servers import BPLAT, ON_CPU, photograph, started
 
 app = typer.Typer()
-ON_CPU = ["--backend", "onnxruntime", "--device", "cpu"]
 
 
 async def open_loop(port: int, body: bytes, rate: float, seconds: int) -> list[tuple[str, float]]:
@@ -46,8 +45,8 @@ def overload(seconds: int = 60) -> None:
     body = photograph(320, 240)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "s.onnx").write_bytes(to_graph(*untrained("s", 32)).content)
-        with started([*BPLAT, "--model", f"{folder}/s.onnx", *ON_CPU]) as server:
-            peak = server.load(body, 8, 15).per_second
+        with started([*BPLAT, "--model", f"{folder}/s.onnx", *ON_CPU, "--workers", "auto"]) as server:
+            peak = server.load(body, 8, 8).per_second
             replies = asyncio.run(open_loop(server.port, body, 5 * peak, seconds))
     kept = sum(status == "200" and at <= seconds for status, at in replies) / seconds
     print(
@@ -59,13 +58,13 @@ def overload(seconds: int = 60) -> None:
 def soak(requests: int = 100_000) -> None:
     """Memory after many requests to the bundled model."""
     body = photograph(320, 240)
-    with started([*BPLAT, *ON_CPU]) as server:
-        server.load(body, 64, 15)
-        warm, answered, failed, end = memory_mb(process=server.pid), 0, 0, time.monotonic() + 3600
+    with started([*BPLAT, *ON_CPU, "--workers", "auto"]) as server:
+        server.load(body, 64, 5)
+        warm, answered, failed, end = server.memory_mb(), 0, 0, time.monotonic() + 3600
         while answered < requests and time.monotonic() < end:
-            result = server.load(body, 64, 15)
+            result = server.load(body, 64, 5)
             answered, failed = answered + result.answered, failed + result.failed
-        print(f"warm {warm:.0f} MB; after {answered} requests ({failed} failed) {memory_mb(process=server.pid):.0f} MB")
+        print(f"warm {warm:.0f} MB; after {answered} requests ({failed} failed) {server.memory_mb():.0f} MB")
 
 
 @app.command()
