@@ -65,7 +65,7 @@ async function send(url, file) {
 /** `detail` is the service's own message. A reply from a proxy has none. */
 function failure(status, detail) {
   if (status === 413) {
-    const limit = detail?.match(/limit of (.+)/)?.[1];
+    const limit = String(detail).match(/limit of (.+)/)?.[1];
     return new FileError(limit ? `This picture is too large: the limit is ${limit}.` : "This picture is too large.");
   }
   if (status === 429) return new Error("The service is busy. Try again in a moment.");

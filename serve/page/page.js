@@ -1,9 +1,9 @@
 // The page's entry point: it takes pictures in, and gives each a panel.
 
-import { Panel } from "./panel.js";
 import { $ } from "./dom.js";
 import { droppedPictures } from "./folders.js";
 import { refreshHeader } from "./header.js";
+import { Panel } from "./panel.js";
 
 const MAX_PICTURES = 50; // at a time
 const panels = [];
