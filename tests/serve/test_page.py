@@ -5,7 +5,6 @@ import subprocess
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -82,14 +81,13 @@ def test_light_and_dark_follow_the_system(page, server):
         assert (background - text if is_light else text - background) > 180
 
 
-@pytest.mark.parametrize("unfamiliar", [True, False])
-def test_an_unfamiliar_picture_is_marked(page, server, unfamiliar):
-    reply = server.post("/classify", content=CAT.read_bytes()).json() | {"unfamiliar": unfamiliar}
-    page.route("**/classify?*", lambda route: route.fulfill(json=reply))
+def test_only_an_unfamiliar_picture_is_marked(page, server):
     page.goto(server.url)
-    page.set_input_files("#files", CAT)
-    expect(page.locator("li")).to_have_count(5)
-    expect(page.get_by_text("Unfamiliar picture")).to_be_visible(visible=unfamiliar)
+    page.set_input_files("#files", [CAT.with_name("retina.jpg"), CAT])
+    expect(page.locator("ol")).to_have_count(2)
+    retina, cat = page.get_by_text("Unfamiliar picture").all()
+    expect(retina).to_be_visible()
+    expect(cat).to_be_hidden()
 
 
 def test_a_file_that_cannot_be_classified_gets_plain_words_and_no_retry(page, server):
