@@ -6,7 +6,9 @@ It uses Docker, or buildah where no Docker engine runs. Without a GPU, the GPU i
 
 import argparse
 import json
+import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -76,7 +78,12 @@ class Buildah:
         return succeeds(*self._run, *self._config["Healthcheck"]["Test"][1:])
 
     def terminate(self) -> None:
-        self.process.terminate()  # buildah passes it on
+        """buildah answers SIGTERM by killing the container, so the signal goes to the container's first process."""
+        process = Path("/proc", str(self.process.pid))
+        while (process / "comm").read_text().strip() != self._config["Entrypoint"][0]:
+            (child,) = (pid for children in process.glob("task/*/children") for pid in children.read_text().split())
+            process = Path("/proc", child)
+        os.kill(int(process.name), signal.SIGTERM)
 
     def remove(self) -> None:
         self.process.terminate()

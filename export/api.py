@@ -1,6 +1,7 @@
 """Exporting and checking, for the commands and for Python callers."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import get_args
@@ -11,7 +12,7 @@ from bplat.card import Card, Precision
 from bplat.data.sources import open_dataset
 from bplat.errors import BplatError
 from bplat.export.checks import Report
-from bplat.export.exporter import to_graph, with_embedding_output
+from bplat.export.exporter import with_embedding_output
 from bplat.export.parity import ParityGate
 from bplat.export.pictures import for_parity, for_reduced_precision
 from bplat.export.weights import find_weights, load_tested
@@ -65,8 +66,8 @@ def export_onnx(
     with torch_threads(threads):
         model, card = find_weights(variant, Path(checkpoint) if checkpoint else None, img_size)
         gate = gate_for(model, card, precision, data, images, max_drop, threads, label_column, path_column)
-        artifact = to_graph(model, card, precision, batch_size, gate.pictures.calibration, threads)
-        artifact = with_embedding_output(artifact) if embedding else artifact
+        gate = replace(gate, batch_size=batch_size)
+        artifact = with_embedding_output(gate.graph(precision)) if embedding else gate.graph(precision)
         backend = CpuSession(artifact, BackendOptions("cpu", threads))
         report = gate.check(artifact, backend)
     if images is None and not card.trained:

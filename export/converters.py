@@ -1,5 +1,6 @@
 """A traced graph in reduced precision, by ONNX Runtime's own converters."""
 
+import copy
 import io
 import logging
 import tempfile
@@ -8,17 +9,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
+import numpy as np
 import onnx
 from onnxruntime import quantization
 from onnxruntime.transformers import float16
 from onnxruntime.transformers.onnx_model import OnnxModel
 
+from bplat.errors import BplatError
 from bplat.progress import track
 from bplat.runtime.backend import Pixels
+from bplat.runtime.graph_outputs import add_outputs
+from bplat.runtime.onnxruntime.session import open_session
 
 # Their sums of squares overflow in fp16.
 STATISTICS = ["LayerNormalization", "InstanceNormalization", "ReduceL2", "ReduceMean", "Pow", "Sqrt"]
 NARROWEST = 16  # inputs of a layer worth quantising; the stem and depthwise layers gain little and lose much
+HIGHEST_CREST = 20  # an input's peak over its root mean square; at 20, rounding to 127 steps adds 5% of noise
+SURVEYED_IMAGES = 8
+CALIBRATION_IMAGES = 64  # enough for a mean
 
 
 def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -31,11 +39,14 @@ def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def to_int8(model: onnx.ModelProto, images: Pixels, batch: int | None) -> onnx.ModelProto:
     """Symmetric scales and float biases, as TensorRT needs, and 7-bit weights, which cannot saturate without VNNI."""
+    layers = _worth_quantising(model, images, batch or 1)
+    if not layers:
+        raise BplatError("this model has no layer that int8 would speed up: export it in fp32")
     settings = {
         "ActivationSymmetric": True,
         "QuantizeBias": False,
         "CalibMovingAverage": True,  # the mean of each image's range: the overall one would waste steps on an outlier
-        "OpTypesToExcludeOutputQuantization": ["MatMul", "Gemm"],
+        "OpTypesToExcludeOutputQuantization": ["MatMul"],
     }
     with tempfile.TemporaryDirectory() as folder, _quietly():
         source, target = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
@@ -43,9 +54,9 @@ def to_int8(model: onnx.ModelProto, images: Pixels, batch: int | None) -> onnx.M
         quantization.quantize_static(
             source,
             target,
-            _Images(images, batch or 1),
-            op_types_to_quantize=["Conv", "MatMul", "Gemm"],
-            nodes_to_exclude=_left_in_float(model.graph),
+            _Images(images[:CALIBRATION_IMAGES], batch or 1),
+            op_types_to_quantize=["Conv", "MatMul"],
+            nodes_to_quantize=layers,
             per_channel=True,
             reduce_range=True,
             extra_options=settings,
@@ -53,20 +64,29 @@ def to_int8(model: onnx.ModelProto, images: Pixels, batch: int | None) -> onnx.M
         return onnx.load(target)
 
 
-def _left_in_float(graph: onnx.GraphProto) -> list[str]:
-    """Attention's own products, narrow layers, and layers that see one vector an image, such as the classifier."""
-    weights = {tensor.name: tensor.dims for tensor in graph.initializer}
-    shapes = {value.name: value.type.tensor_type.shape.dim for value in (*graph.value_info, *graph.output)}
+def _worth_quantising(model: onnx.ModelProto, images: Pixels, batch: int) -> list[str]:
+    """Wide layers with weights, applied at every position of the image, whose inputs have no large outliers."""
+    weights = {tensor.name: tensor.dims for tensor in model.graph.initializer}
+    layers = [node for node in model.graph.node if node.op_type in ("Conv", "MatMul") and node.input[1] in weights]
+    layers = [node for node in layers if node.op_type == "MatMul" or weights[node.input[1]][1] >= NARROWEST]
+    if not layers:
+        return []
+    inputs = list(dict.fromkeys(node.input[0] for node in layers))
+    exposed = copy.deepcopy(model)
+    add_outputs(exposed, inputs)
+    session = open_session(exposed.SerializeToString(), 1)
 
-    def is_worthwhile(node: onnx.NodeProto) -> bool:
-        if node.input[1] not in weights or node.op_type == "Gemm":
-            return False
-        if node.op_type == "MatMul":
-            return len(shapes.get(node.input[0], ())) > 2
-        pooled = [side.dim_value for side in shapes.get(node.input[0], ())][2:] == [1, 1]
-        return weights[node.input[1]][1] >= NARROWEST and not pooled
-
-    return [node.name for node in graph.node if node.op_type in ("Conv", "MatMul", "Gemm") and not is_worthwhile(node)]
+    crests = []
+    for image in images[:SURVEYED_IMAGES]:
+        tensors = session.run(inputs, {"image": image[None].repeat(batch, 0)})
+        crests.append([abs(tensor).max() / max(np.sqrt(np.square(tensor).mean()), 1e-12) for tensor in tensors])
+    is_pooled = [tensor[0].size in tensor.shape[1:] for tensor in tensors]  # one vector for the whole image
+    suitable = {
+        name
+        for name, crest, pooled in zip(inputs, np.mean(crests, axis=0), is_pooled, strict=True)
+        if crest <= HIGHEST_CREST and not pooled
+    }
+    return [node.name for node in layers if node.input[0] in suitable]
 
 
 class _Images(quantization.CalibrationDataReader):

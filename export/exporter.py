@@ -25,12 +25,29 @@ def to_graph(
     batch: int | None = None,
     calibration: Pixels | None = None,
     threads: int = 1,
+    fp32: Artifact | None = None,
 ) -> Artifact:
-    if precision == "int8" and calibration is None:
+    """`fp32` is the model's fp32 graph at this batch size, if the caller has it: tracing it again takes a while."""
+    if fp32 and precision == "fp32":
+        return fp32
+    if precision != "int8":
+        calibration = None
+    elif calibration is None:
         raise BplatError("int8 calibrates on training images: pass --data")
-    write = WRITERS[family_of(card.architecture).graph_writer]
-    graph, export = write(model, card, precision, batch, calibration, threads)
-    return with_card(graph, replace(card, export=export))
+
+    if family_of(card.architecture).graph_writer == "static":
+        ranges = None if calibration is None else activation_ranges(model, card, calibration, threads)
+        static = static_graph(model, card, precision, batch, ranges)
+        return with_card(static.model, replace(card, export=static.export))
+
+    graph = served_graph(fp32) if fp32 else traced_graph(model, card, batch)
+    if precision != "fp32":
+        from bplat.export.converters import to_fp16, to_int8
+
+        graph = to_fp16(graph) if calibration is None else to_int8(graph, calibration, batch)
+    width = shape_of(graph.graph.output.pop())[1]  # it was an output until now, so that the converters left it fp32
+    assert width
+    return with_card(graph, replace(card, export=Export(precision, batch, embedding=Embedding(EMBEDDING, width))))
 
 
 def with_embedding_output(artifact: Artifact) -> Artifact:
@@ -43,33 +60,3 @@ def with_embedding_output(artifact: Artifact) -> Artifact:
 def with_card(graph: onnx.ModelProto, card: Card) -> Artifact:
     onnx.helper.set_model_props(graph, {CARD_KEY: card.to_json()})
     return Artifact(Path(f"{card.name}.onnx"), "onnx", card, graph.SerializeToString())
-
-
-def _static(
-    model: nn.Module, card: Card, precision: Precision, batch: int | None, calibration: Pixels | None, threads: int
-) -> tuple[onnx.ModelProto, Export]:
-    ranges = None
-    if precision == "int8":
-        assert calibration is not None
-        ranges = activation_ranges(static_graph(model, card, "fp32", None), calibration, threads)
-    graph = static_graph(model, card, precision, batch, ranges)
-    return graph.model, graph.export
-
-
-def _traced(
-    model: nn.Module, card: Card, precision: Precision, batch: int | None, calibration: Pixels | None, threads: int
-) -> tuple[onnx.ModelProto, Export]:
-    from bplat.export.converters import to_fp16, to_int8
-
-    graph = traced_graph(model, card, batch)
-    if precision == "fp16":
-        graph = to_fp16(graph)
-    elif precision == "int8":
-        assert calibration is not None
-        graph = to_int8(graph, calibration, batch)
-    width = shape_of(graph.graph.output.pop())[1]  # it was an output until now, so that the converters left it fp32
-    assert width
-    return graph, Export(precision, batch, embedding=Embedding(EMBEDDING, width))
-
-
-WRITERS = {"static": _static, "traced": _traced}

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from torch import nn
 
-from bplat.card import Card
+from bplat.card import Card, Precision
 from bplat.export.accuracy import check_accuracy
 from bplat.export.checks import Check, Report, at_most, none_of
 from bplat.export.exact import BATCH, answers_of, check_exact, relative_distances
@@ -32,14 +32,20 @@ class ParityGate:
     images: int = 256  # for fp32, a quarter of them flat
     max_drop: float = 0.5
     threads: int = 1
+    batch_size: int | None = None  # of the fp32 graph that reduced precision is scored against
 
     @cached_property
     def fp32_graph(self) -> Artifact:
-        return to_graph(self.model, self.card)
+        return to_graph(self.model, self.card, "fp32", self.batch_size)
 
     @cached_property
     def fp32_session(self) -> CpuSession:
         return CpuSession(self.fp32_graph, BackendOptions("cpu", self.threads))
+
+    def graph(self, precision: Precision) -> Artifact:
+        """The checkpoint's graph, not yet checked."""
+        calibration = self.pictures.calibration
+        return to_graph(self.model, self.card, precision, self.batch_size, calibration, self.threads, self.fp32_graph)
 
     def check(self, artifact: Artifact, backend: Backend) -> Report:
         report = Report()

@@ -6,6 +6,7 @@ from bplat.card import Card
 from bplat.errors import first_line
 from bplat.export.checks import Check, none_of
 from bplat.export.graph import OPSET
+from bplat.export.traced import fold_shapes
 from bplat.runtime.onnx_file import contract_breaches, shape_of
 
 FORBIDDEN = {"NonZero", "If", "Loop", "Scan", "Compress", "Unique", "Scatter", "ScatterElements", "ScatterND"}
@@ -41,6 +42,9 @@ def _unknown_shapes(model: onnx.ModelProto) -> list[str]:
         batch = value.type.tensor_type.shape.dim[0]
         batch.dim_value = batch.dim_value or 3
     del graph.value_info[:]
+    if any(node.op_type == "Shape" for node in graph.node):  # a traced graph works out its shapes from the batch
+        model = fold_shapes(model)
+        graph = model.graph
     try:
         inferred = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True, data_prop=True).graph
     except onnx.shape_inference.InferenceError as error:

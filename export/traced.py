@@ -19,6 +19,10 @@ class _WithEmbedding(PixelModel):
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         return self.with_embeddings(image)
 
+    def _normalise(self, image: Tensor) -> Tensor:
+        # Traced channels-last, global pooling becomes a gather by run-time strides.
+        return super()._normalise(image).contiguous()
+
 
 def traced_graph(model: nn.Module, card: Card, batch: int | None) -> onnx.ModelProto:
     """Its outputs are the logits and the embedding."""
@@ -42,3 +46,12 @@ def traced_graph(model: nn.Module, card: Card, batch: int | None) -> onnx.ModelP
     for entry in (*graph.graph.node, *graph.graph.value_info, graph.graph):
         del entry.metadata_props[:]  # stack traces, with this machine's paths
     return graph
+
+
+def fold_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
+    """For a graph whose batch is fixed: the arithmetic on shapes done, which ONNX's own inference cannot follow."""
+    from onnxscript import ir, optimizer
+
+    graph = ir.from_proto(model)
+    optimizer.fold_constants(graph, onnx_shape_inference=True)
+    return ir.to_proto(graph)

@@ -77,7 +77,7 @@ def test_training(colours, recipe, compiled):
 
     settings = {"compile": compiled, "model": {"depth": 2}}
     checkpoint = train(
-        colours, out="run", recipe=recipe, epochs=20, batch_size=16, lr=2e-3, settings=settings, device="cuda"
+        colours, out="run", recipe=recipe, epochs=20, batch_size=16, lr=2e-3, set=settings, device="cuda"
     )
     classifier = Classifier(checkpoint, device="cpu")
     assert [classifier.classify(colours / name / "0.png")[0].label for name in ("red", "blue")] == ["red", "blue"]
