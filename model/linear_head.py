@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, nll_loss
+from torch.nn.functional import cross_entropy
 
 WEIGHT_DECAYS = (1.0, 1e-1, 1e-2, 1e-3, 1e-4)  # strongest first, since each fit starts from the one before
 FOLDS = 5
@@ -29,9 +29,17 @@ class CrossValidation:
 
 
 def fit_heads(
-    features: Tensor, labels: Tensor, classes: int, weight_decays: Sequence[float], balance: bool = True
+    features: Tensor,
+    labels: Tensor,
+    classes: int,
+    weight_decays: Sequence[float],
+    balance: bool = True,
+    smoothing: float = 0.0,
 ) -> list[Head]:
-    """One head for each weight decay. With `balance`, every class counts equally."""
+    """One head for each weight decay. With `balance`, every class counts equally.
+
+    Label `smoothing` keeps the logits small even where the classes are easy to separate.
+    """
     centre = features.mean(0)
     scale = features.var(0, correction=0).mean().sqrt().clamp(min=1e-12)
     standard = (features - centre) / scale
@@ -39,13 +47,13 @@ def fit_heads(
     head = Head(standard.new_zeros(classes, standard.shape[1]), standard.new_zeros(classes))
     heads = []
     for weight_decay in weight_decays:
-        head = _minimise(head, standard, labels, shares, weight_decay)
+        head = _minimise(head, standard, labels, shares, weight_decay, smoothing)
         heads.append(Head(head.weight / scale, head.bias - head.weight @ centre / scale))
     return heads
 
 
 def cross_validate(
-    features: Tensor, labels: Tensor, classes: int, groups: Sequence[str], balance: bool = True
+    features: Tensor, labels: Tensor, classes: int, groups: Sequence[str], balance: bool = True, smoothing: float = 0.0
 ) -> CrossValidation:
     """The weight decay with the least out-of-fold loss. Images with equal `groups` share a fold."""
     folds = _folds(labels, groups)
@@ -53,11 +61,11 @@ def cross_validate(
     for fold in folds.unique():
         inside = folds == fold
         if not inside.all():
-            heads = fit_heads(features[~inside], labels[~inside], classes, WEIGHT_DECAYS, balance)
+            heads = fit_heads(features[~inside], labels[~inside], classes, WEIGHT_DECAYS, balance, smoothing)
             predicted[:, inside] = torch.stack([head(features[inside]) for head in heads])
     predicted = predicted.log_softmax(-1)
     shares = _shares(labels, balance)
-    losses = torch.stack([nll_loss(rows, labels, reduction="none") @ shares for rows in predicted])
+    losses = torch.stack([_loss(rows, labels, shares, smoothing) for rows in predicted])
     best = int(losses.argmin())
     return CrossValidation(WEIGHT_DECAYS[best], predicted[best])
 
@@ -76,7 +84,13 @@ def _shares(labels: Tensor, balance: bool) -> Tensor:
     return shares / shares.sum()
 
 
-def _minimise(start: Head, features: Tensor, labels: Tensor, shares: Tensor, weight_decay: float) -> Head:
+def _loss(logits: Tensor, labels: Tensor, shares: Tensor, smoothing: float) -> Tensor:
+    return cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing) @ shares
+
+
+def _minimise(
+    start: Head, features: Tensor, labels: Tensor, shares: Tensor, weight_decay: float, smoothing: float
+) -> Head:
     head = Head(start.weight.clone().requires_grad_(), start.bias.clone().requires_grad_())
     optimizer = torch.optim.LBFGS(
         [head.weight, head.bias], max_iter=ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
@@ -88,7 +102,7 @@ def _minimise(start: Head, features: Tensor, labels: Tensor, shares: Tensor, wei
         penalty.backward()
         total = penalty.detach()
         for rows, wanted, share in zip(features.split(CHUNK), labels.split(CHUNK), shares.split(CHUNK), strict=True):
-            part = cross_entropy(head(rows), wanted, reduction="none") @ share
+            part = _loss(head(rows), wanted, share, smoothing)
             part.backward()
             total = total + part.detach()
         return total

@@ -28,7 +28,7 @@ class HeadTrainer:
     """Stands in for `Trainer`, with a single epoch."""
 
     def __init__(self, setup: Setup, cache_folder: Path, processes: Processes) -> None:
-        self.model, self.balance, self.processes = setup.model.eval(), setup.recipe.balance, processes
+        self.model, self.recipe, self.processes = setup.model.eval(), setup.recipe, processes
         self.train, self.val = setup.splits.train, setup.splits.val
         self.caches = {id(split): OutputCache(cache_folder, split) for split in (self.train, self.val) if split}
         self.layers, self.started = output_layers(self.model), time.perf_counter()
@@ -47,15 +47,18 @@ class HeadTrainer:
             raise BplatError(f"{split.card.architecture} gives NaN or infinite features")
         labels = split.labels.to(device)
 
+        balance, smoothing = self.recipe.balance, self.recipe.smoothing
         every = -(-len(split) // CROSS_VALIDATED)
-        search = cross_validate(features[::every], labels[::every], classes, split.contents[::every], self.balance)
+        search = cross_validate(
+            features[::every], labels[::every], classes, split.contents[::every], balance, smoothing
+        )
         note(f"cross-validation chose a weight decay of {search.weight_decay:g}")
         decays = [decay for decay in WEIGHT_DECAYS if decay >= search.weight_decay]
-        head = fit_heads(features, labels, classes, decays, self.balance)[-1]
+        head = fit_heads(features, labels, classes, decays, balance, smoothing)[-1]
         self._install(head)
         if not torch.allclose(predict(self.model, split, torch.arange(2)), head(features[:2]).cpu(), 0.01, 0.05):
             raise BplatError(f"the classifier of {split.card.architecture} is not a linear layer: pass --no-freeze")
-        loss = cross_entropy(head(features[::every]), labels[::every])
+        loss = cross_entropy(head(features[::every]), labels[::every], label_smoothing=smoothing)
         return {"loss": float(loss), "lr": 0.0, "seconds": time.perf_counter() - self.started}
 
     @torch.no_grad()

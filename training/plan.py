@@ -16,8 +16,8 @@ from bplat.training.options import Options
 from bplat.training.recipe import Recipe
 from bplat.training.splits import typical_side
 
-BACKBONE_RATE = 2e-5  # for fine-tuning the default backbone, which the usual rate would wreck
-FROZEN_SETTINGS = ("freeze", "balance", "keep", "model")  # the others are about gradient steps
+BACKBONE_RATE = 3e-6  # for fine-tuning the default backbone, which the usual rate would wreck
+FROZEN_SETTINGS = ("freeze", "balance", "smoothing", "keep", "model")  # the others are about gradient steps
 
 
 def choose_source(options: Options, start: Card | None) -> Source:
@@ -45,7 +45,7 @@ def choose_recipe(options: Options, source: Source, images: int, start: Card | N
         fine_tuning = bool(start or options.pretrained)
         recipe = recipes.fast(images, fine_tuning, optimizer)
         if fine_tuning and is_default_backbone(source.architecture):
-            recipe = replace(recipe, optimizer="adamw", lr=BACKBONE_RATE)
+            recipe = replace(recipe, optimizer="adamw", lr=BACKBONE_RATE, classifier_first=True)
     if options.teacher:
         recipe = recipes.taught(recipe, images)
     recipe = replace(recipe, **options.overrides)

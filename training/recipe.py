@@ -45,6 +45,7 @@ class Recipe:
     amp: Literal["auto", "on", "off"] = "auto"
     compile: Literal["auto", "on", "off"] = "auto"
     freeze: bool = False  # fit only the classifier
+    classifier_first: bool = False  # fit it before the first step, so that a random one cannot distort the backbone
     crop: float = 0.55  # with a teacher, in place of `shift`: the smallest crop, as a share of the side
     map_loss: float = 4.0  # with a teacher: the weight of matching its map of features
     model: dict[str, Any] = field(default_factory=dict)  # arguments of the architecture

@@ -37,7 +37,7 @@ class Run:
         if teacher := setup.teacher:
             width, side = map_shape(self.model, setup.card)
             projection = nn.Linear(width, map_shape(teacher.model, teacher.card)[0])
-            cache = OutputCache(folder.cache, setup.images)
+            cache = OutputCache(folder.cache / "teacher", setup.images)
             self.batches = TaughtBatches(setup.images, recipe, seed, processes, teacher, cache, setup.card.size, side)
         family = family_of(setup.card.architecture)
         self.objective = Objective(self.model, family, recipe, projection).to(processes.device)
@@ -80,6 +80,10 @@ class Run:
             note(trainer.describe() + (f", resuming after step {self.progress.step}" if self.progress.step else ""))
             if self.frozen:
                 self.frozen.compute_features(stop)
+            elif self.setup.recipe.classifier_first and not self.progress.step:
+                classifier = HeadTrainer(self.setup, self.folder.cache, self.processes)
+                classifier.compute_features(stop)
+                classifier.finish_epoch(stop)
             if isinstance(self.batches, TaughtBatches):
                 self.batches.ask_teacher(stop)
             while len(self.progress.history) < self.setup.recipe.epochs:

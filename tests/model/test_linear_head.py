@@ -29,3 +29,9 @@ def test_a_rare_class_counts_as_much_as_a_common_one():
     for balance, share in ((True, 0.5), (False, 0.1)):
         (head,) = fit_heads(features, labels, 2, [1.0], balance)
         assert abs(head(features).softmax(1)[0, 1] - share) < 0.01
+
+
+def test_smoothing_keeps_the_logits_of_easy_classes_small():
+    features, labels = blobs(5)
+    (plain,), (smoothed,) = (fit_heads(features, labels, 3, [1e-4], smoothing=amount) for amount in (0, 0.1))
+    assert smoothed(features).abs().max() < 3 < 6 < plain(features).abs().max()

@@ -72,6 +72,7 @@ def test_pretrained_alone_fits_only_a_classifier_and_resumes_without_repeating_a
 @pytest.mark.parametrize("flags", [["--no-freeze"], ["--arch", f"timm/{SMALL}"]])
 def test_a_named_or_unfrozen_backbone_is_fine_tuned(cli, colours, backbone, flags):
     assert cli("train", "--data", colours, "--pretrained", *flags, "--epochs", 2, "--out", "run", *CPU).code == 0
+    assert card("run").training.accuracy["val_top1"] == 1  # two steps are enough, since the classifier is fitted first
     tuned = load_checkpoint("run/model.safetensors")[0].blocks[0].attn.qkv.weight
     assert 0 < (tuned - backbone.blocks[0].attn.qkv.weight).abs().max() < 1e-3
 
