@@ -16,7 +16,6 @@ from bplat.errors import first_line
 from bplat.export.api import gate_for
 from bplat.export.parity import ParityGate
 from bplat.model import load_checkpoint
-from bplat.progress import console
 from bplat.runtime.backend import BackendOptions
 from bplat.runtime.graph_outputs import served_graph
 from bplat.runtime.loaded import LoadedModel
@@ -47,15 +46,17 @@ def verdict(gate: ParityGate, precision: Precision, folder: Path) -> str:
 def main(
     data: str,
     architectures: Annotated[list[str] | None, typer.Argument()] = None,
-    epochs: int = 4,
+    epochs: int = 3,
     img_size: int = 64,
     images: int = 32,
 ) -> None:
-    console.quiet = True
+    settings = {"optimizer": "adamw", "lr": 1e-3, "batch_size": 8}  # many cheap steps, so that BatchNorm settles
     for name in architectures or ARCHITECTURES:
         with tempfile.TemporaryDirectory() as folder:
             try:
-                checkpoint = train(data, out=folder, arch=name, epochs=epochs, img_size=img_size, threads=1)
+                checkpoint = train(
+                    data, out=folder, arch=name, epochs=epochs, img_size=img_size, set=settings, threads=1
+                )
                 gate = gate_for(*load_checkpoint(checkpoint), "int8", data, images)
                 cells = [verdict(gate, precision, Path(folder)) for precision in get_args(Precision)]
             except BplatError as error:
