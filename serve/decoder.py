@@ -29,7 +29,7 @@ QUICK_PIXELS = 2_500_000
 QUICK_MEMORY = 4 * MIB
 QUICK_BATCH = 16
 
-SMALL_BODY = 2**16  # parsing this much takes less time than handing it to a thread
+SMALL_BODY = 2**18  # parsing this much takes a few milliseconds at worst, so the event loop does it
 PARSING_MEMORY = 8  # times the body's size, at most: as text, a byte can become four
 
 

@@ -14,7 +14,9 @@ def json_object(body: bytes) -> dict[str, Any]:
     if len(body) > MAX_VALUES and sum(body.count(mark) for mark in b",[{") > MAX_VALUES:
         raise Refusal(413, f"the JSON is past the limit of {MAX_VALUES} values: send an image as a file or in base64")
     try:
-        value = json.loads(body, strict=False)  # not strict: base64 is often pasted with its line breaks
+        # Not strict: base64 is often pasted with its line breaks. Long integers are slow to convert, and a call into
+        # Python for each lets other threads run.
+        value = json.loads(body, strict=False, parse_int=lambda digits: int(digits))
     except (ValueError, RecursionError) as error:
         raise Refusal(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(value, dict):

@@ -7,14 +7,13 @@ import sys
 from bplat.errors import BplatError
 from bplat.machine import usable_cores
 from bplat.serve.logs import log_as_json, stray_output_as_json
-from bplat.serve.server import Server
-from bplat.serve.service import Service
 from bplat.serve.settings import MAX_WORKERS, Settings
-from bplat.serve.signals import load_interruptibly
+from bplat.serve.signals import handle_start_up_signals, load_interruptibly
 
 
 def serve(settings: Settings) -> int:
     """Returns the exit status."""
+    handle_start_up_signals()  # before the imports below, which take a second
     workers = _worker_count(settings)
     with _bind(settings) as listener:  # first, since loading may take minutes
         log_as_json()
@@ -23,13 +22,16 @@ def serve(settings: Settings) -> int:
 
             return supervise(settings, workers, listener)
         with stray_output_as_json():
+            from bplat.serve.server import Server
+            from bplat.serve.service import Service
+
             server = Server(load_interruptibly(lambda: Service(settings)))
             server.run([listener])
         return server.exit_status
 
 
 def _worker_count(settings: Settings) -> int:
-    """For `auto`, the most there will be: a GPU's memory may allow fewer."""
+    """For `auto`, the most there will be: the memory may allow fewer."""
     can_fork = hasattr(os, "fork")
     if settings.workers is None:
         return min(settings.threads or usable_cores(), MAX_WORKERS) if can_fork else 1

@@ -87,7 +87,7 @@ async def infer(request: Request, name: str) -> Response:
 
     if isinstance(asked.images, list):
         images = []
-        for index, image in enumerate(await decode_each(service.decoder, model, asked.images)):
+        for index, image in enumerate(await decode_each(context, model, asked.images)):
             if isinstance(image, ImageError):
                 raise type(image)(f"image {index}: {image}")  # the type decides the status
             images.append(image)

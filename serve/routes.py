@@ -69,7 +69,7 @@ async def classify_batch(request: Request) -> Response:
     """Several multipart `file` fields. Each gets its predictions or its own error, in order."""
     asked = await read_request(request, ClassifyParameters, several=True)
     model, decoder = asked.model, asked.context.service.decoder
-    images = await decode_each(decoder, model, [file.data for file in asked.files])
+    images = await decode_each(asked.context, model, [file.data for file in asked.files])
     sound = [image for image in images if not isinstance(image, ImageError)]
     answers = iter(await model.infer(sound, asked.context.deadline))
 

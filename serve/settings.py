@@ -17,7 +17,7 @@ class Settings:
     device: str = "auto"
     precision: str = "auto"
     threads: int | None = None  # of the whole service; None: the usable cores
-    workers: int | None = 1  # None: as many as the cores and the GPU's memory allow
+    workers: int | None = 1  # None: as many as the cores and the memory allow
     host: str = "127.0.0.1"
     port: int = 8000
     root_path: str = ""

@@ -13,16 +13,17 @@ INTERRUPTED = 130  # the exit status that a shell gives for Ctrl-C
 postponed: set[int] = set()  # signals that came during start-up, for the server to act on when it is ready
 
 
-def load_interruptibly(load: Callable[[], T]) -> T:
-    """SIGTERM and Ctrl-C end the process at once, and SIGHUP is postponed.
-
-    Python runs a signal's handler in the main thread, between two instructions. So another thread does the loading.
-    """
+def handle_start_up_signals() -> None:
+    """SIGTERM and Ctrl-C end the process at once, and SIGHUP is postponed."""
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # as a container's first process it would be ignored
     signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
     if os.name == "posix":
         signal.signal(signal.SIGHUP, lambda number, _: postponed.add(number))
         signal.pthread_sigmask(signal.SIG_SETMASK, [])  # a worker is forked with them blocked
+
+
+def load_interruptibly(load: Callable[[], T]) -> T:
+    """Python runs a signal's handler in the main thread, between two instructions. So another thread does the work."""
     with ThreadPoolExecutor(1, "load") as thread:
         loading = thread.submit(load)
         while not loading.done():

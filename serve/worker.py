@@ -14,14 +14,14 @@ from pathlib import Path
 
 from bplat.errors import BplatError, first_line
 from bplat.serve.counters import SharedCounter
-from bplat.serve.gpu_workers import GpuMemory, free_gpu_memory
 from bplat.serve.http_protocol import HttpProtocol
 from bplat.serve.limits import SharedLimits
 from bplat.serve.logs import common_fields, log, stray_output_as_json
 from bplat.serve.server import Server, describe
 from bplat.serve.service import Service
 from bplat.serve.settings import Settings
-from bplat.serve.signals import load_interruptibly
+from bplat.serve.signals import handle_start_up_signals, load_interruptibly
+from bplat.serve.worker_memory import free_gpu_memory, workers_in_container, workers_on_gpu
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class WorkerPlan:
     settings: Settings
     limits: SharedLimits
     folder: Path  # for the metrics
-    first: bool  # the one that tells the user about the models, and measures the GPU
+    first: bool  # the one that tells the user about the models, and measures the memory
 
 
 @dataclass(frozen=True)
@@ -39,17 +39,18 @@ class Report:
 
     artifacts: dict[str, str]  # by the model's name
     description: dict[str, object]
-    gpu_memory: GpuMemory | None
+    max_workers: int | None  # that the memory holds, if this worker measured it
 
 
 def run_worker(plan: WorkerPlan, connections: socket.socket, reports: Connection) -> int:
     """Returns the exit status. If the models do not load, the exception is the only report."""
+    handle_start_up_signals()
     SharedCounter.worker = plan.index
     common_fields.update(worker=plan.index, pid=os.getpid())
     threading.Thread(target=_end_with_supervisor, args=[plan.folder], name="supervisor watch", daemon=True).start()
     with stray_output_as_json():
         try:
-            service, gpu_memory = load_interruptibly(lambda: _load(plan))
+            service, max_workers = load_interruptibly(lambda: _load(plan))
         except (ModuleNotFoundError, OSError) as error:  # the command line has its own words for these
             reports.send(error)
             return 1
@@ -58,18 +59,23 @@ def run_worker(plan: WorkerPlan, connections: socket.socket, reports: Connection
                 log("the worker failed to start", "error", traceback=traceback.format_exc())
             reports.send(BplatError(str(error) if isinstance(error, BplatError) else first_line(error)))
             return 1
-        server = _WorkerServer(service, connections, reports, gpu_memory)
+        server = _WorkerServer(service, connections, reports, max_workers)
         server.run([])
     return server.exit_status
 
 
-def _load(plan: WorkerPlan) -> tuple[Service, GpuMemory | None]:
+def _load(plan: WorkerPlan) -> tuple[Service, int | None]:
+    """The service, and for the first worker of `auto`, how many workers the memory holds."""
     settings = plan.settings
-    before = free_gpu_memory(settings.device) if plan.first and settings.workers is None else None
+    measuring = plan.first and settings.workers is None
+    free_before = free_gpu_memory(settings.device) if measuring else None
     service = Service(settings, plan.limits, plan.folder, log_notes=plan.first)
-    if before is None or all(model.loaded.device == "cpu" for model in service.models.values()):
+    if not measuring:
         return service, None
-    return service, GpuMemory(before, free_gpu_memory(settings.device) or 0)
+    max_workers = workers_in_container()
+    if free_before is not None and any(model.loaded.device != "cpu" for model in service.models.values()):
+        max_workers = min(max_workers, workers_on_gpu(free_before, free_gpu_memory(settings.device) or 0))
+    return service, max_workers
 
 
 def _end_with_supervisor(folder: Path) -> None:
@@ -82,10 +88,10 @@ def _end_with_supervisor(folder: Path) -> None:
 
 class _WorkerServer(Server):
     def __init__(
-        self, service: Service, connections: socket.socket, reports: Connection, gpu_memory: GpuMemory | None
+        self, service: Service, connections: socket.socket, reports: Connection, max_workers: int | None
     ) -> None:
         super().__init__(service)
-        self._connections, self._reports, self._gpu_memory = connections, reports, gpu_memory
+        self._connections, self._reports, self._max_workers = connections, reports, max_workers
         self._adopting: set[asyncio.Task[object]] = set()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -108,7 +114,7 @@ class _WorkerServer(Server):
 
     def _report(self) -> None:
         artifacts = {name: model.loaded.artifact_id for name, model in self.service.models.items()}
-        self._reports.send(Report(artifacts, describe(self.service), self._gpu_memory))
+        self._reports.send(Report(artifacts, describe(self.service), self._max_workers))
 
     def _adopt_connections(self) -> None:
         loop = asyncio.get_running_loop()

@@ -20,7 +20,7 @@ LONGEST_RETRY_SECONDS = 30
 
 
 class Workers:
-    """The first starts alone: it builds any engine, finds any mistake once, and shows what a GPU has room for."""
+    """The first starts alone: it builds any engine, finds any mistake once, and shows how many fit in memory."""
 
     def __init__(
         self, settings: Settings, count: int, limits: SharedLimits, folder: Path, close_inherited: Callable[[], None]
@@ -80,9 +80,9 @@ class Workers:
         # Later workers are told the names, in case a file with another name in its card is rolled out.
         named = zip(self._settings.models, report.artifacts, strict=True)
         self._settings = replace(self._settings, models=tuple(replace(source, name=name) for source, name in named))
-        if report.gpu_memory and report.gpu_memory.workers < self.count:
-            log(f"the GPU's free memory holds {report.gpu_memory.workers} of {self.count} workers")
-            self.count = report.gpu_memory.workers
+        if report.max_workers and report.max_workers < self.count:
+            log(f"the memory holds only {report.max_workers} of {self.count} workers")
+            self.count = report.max_workers
             worker.process.kill()  # it starts again with its larger share of the cores
             self.remove(worker)
         self._due = dict.fromkeys(range(len(self.living), self.count), 0.0)

@@ -43,7 +43,7 @@ def eager_scores(eager, data):
 )
 def test_every_request_form_gets_eagers_answer(server, eager, form):
     reply = server.post("/classify?top_k=99", **form).json()
-    assert set(reply) - {"unfamiliar", "ignored"} == {"model", "version", "artifact", "predictions"}
+    assert set(reply) - {"ignored"} == {"model", "version", "artifact", "predictions", "unfamiliar"}
     assert (reply["model"], reply["version"]) == (eager.card.name, eager.card.version)
     assert [p["label"] for p in reply["predictions"]] == [p.label for p in eager.classify(PHOTO, 10)]
     np.testing.assert_allclose(scores(reply["predictions"]), eager_scores(eager, PHOTO), atol=1e-5)
@@ -142,6 +142,16 @@ def test_min_score_leaves_out_the_predictions_below_it(server, path):
     assert five[1]["score"] > five[2]["score"]
     assert predictions(five[1]["score"]) == five[:2]
     assert predictions(1) == []
+
+
+def test_each_image_is_marked_unfamiliar_or_not_as_in_python(server, eager):
+    files = [PHOTO, *map(drawn_png, range(6))]
+    expected = [eager.classify(data).unfamiliar for data in files]
+    assert set(expected) == {True, False}
+    results = server.post("/classify/batch", files=[("file", data) for data in files]).json()["results"]
+    assert [result["unfamiliar"] for result in results] == expected
+    for path in ("/classify", "/explain"):
+        assert [server.post(path, content=data).json()["unfamiliar"] for data in files] == expected
 
 
 def test_embed_gives_the_features_that_the_classifier_reads(server):

@@ -6,11 +6,13 @@ import socket
 import subprocess
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.pictures import CAT, drawn_png
 from tests.serve.process import serving
 from tests.tools import program
+
+pytest_plugins = ["tests.browser"]
 
 PICTURE = drawn_png(1)
 OFFER = (  # as Java's HttpClient sends it
@@ -77,11 +79,11 @@ def test_under_a_root_path_routes_files_and_keys_work_whatever_the_proxy_does(pr
     assert "/vision/docs lists" in proxied.get(f"{prefix}/absent", headers=key).json()["error"]
 
 
-def test_the_api_viewer_needs_nothing_from_outside_the_prefix_and_takes_a_key(proxied):
-    with sync_playwright() as playwright:
-        page, outside = playwright.chromium.launch(executable_path=program("chromium")).new_page(), []
+def test_the_api_viewer_needs_nothing_from_outside_the_prefix_and_takes_a_key(proxied, browser):
+    with browser.new_page() as page:
+        outside = []
         page.route(lambda url: not url.startswith(f"{proxied.url}/vision/"), lambda r: (outside.append(r), r.abort()))
         page.goto(f"{proxied.url}/vision/docs")
-        expect(page.locator('[data-path="/embed"]')).to_be_visible(timeout=60_000)
+        expect(page.locator('[data-path="/embed"]')).to_be_visible()
         expect(page.get_by_role("button", name="Authorize", exact=True)).to_be_visible()
-        assert outside == []
+    assert outside == []

@@ -3,16 +3,19 @@
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from bplat import pretrained
 from bplat.errors import BplatError
+from bplat.runtime.artifact import read_artifact
 from bplat.serve.model_sources import ModelSource, parse_models, split_models
 from bplat.serve.service import Service
 from bplat.serve.settings import Settings
 from tests.pictures import drawn_png
+from tests.serve.page_models import variant
 from tests.serve.process import ON_CPU, STEERED, serving, steering
 
 PICTURE = drawn_png(1)
@@ -59,10 +62,14 @@ def test_one_models_failed_reload_leaves_the_other_to_reload_under_its_own_name(
     assert two.metric("bplat_reloads_total", model="main", result="failed") == 1
 
 
-def test_a_path_with_a_space_in_the_environment_is_one_model():
-    shutil.copy(pretrained.GRAPH, "my model.onnx")
+def test_a_file_without_embeddings_from_a_path_with_a_space_classifies_and_says_what_it_lacks():
+    export = replace(read_artifact(pretrained.GRAPH).card.export, embedding=None)
+    variant(Path("my model.onnx"), export=export, familiarity=None)
     with serving(env=ON_CPU | {"BPLAT_MODEL": "my model.onnx"}) as server:
-        assert server.logged("ready on")["models"] == [BUNDLED]
+        assert server.logged("ready on")["models"] == ["my model"]
+        assert list(server.post("/classify", content=PICTURE).json()) == ["model", "version", "artifact", "predictions"]
+        assert server.get("/model").json()["parameters"]["embeddings"] is False
+        assert server.post("/embed", content=PICTURE).status_code == 501
 
 
 def test_two_models_of_one_name_stop_the_start_up(tiny_graph):

@@ -1,6 +1,7 @@
 """Several workers are still one service."""
 
 import os
+import re
 import shutil
 import signal
 import threading
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from bplat import pretrained
-from bplat.serve.gpu_workers import GpuMemory
+from bplat.serve.worker_memory import workers_in_container, workers_on_gpu
 from tests.pictures import drawn_png
 from tests.serve.process import STEERED, serving, steering, until
 
@@ -154,4 +155,11 @@ def test_auto_starts_only_as_many_workers_as_the_gpus_memory_holds():
 
 @pytest.mark.parametrize(("before", "after", "workers"), [(79, 78, 30), (15, 11, 1), (2, 0, 1)])
 def test_each_worker_on_a_gpu_has_room_for_a_reload(before, after, workers):
-    assert GpuMemory(before * GIB, after * GIB).workers == workers
+    assert workers_on_gpu(before * GIB, after * GIB) == workers
+
+
+def test_a_containers_memory_limit_bounds_the_workers(tmp_path):
+    own = int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+    for limit, workers in [(7 * own, 3), (own, 1), ("max", 256)]:
+        (tmp_path / "memory.max").write_text(f"{limit}\n")
+        assert workers_in_container(tmp_path) == workers
