@@ -29,5 +29,5 @@ class FreeModel(LoadedModel):
 if __name__ == "__main__":
     service.LoadedModel = FreeModel  # type: ignore[misc]
     if os.environ.get("WITHOUT_FAST_PATH"):  # to measure what it gains
-        app.FastPath = lambda inner: inner  # type: ignore[assignment,misc]
+        app.FastPath = lambda inner: inner  # type: ignore[assignment,misc,return-value]
     main()

@@ -46,7 +46,7 @@ def peers(
     """A real model in every server."""
     cores = usable_cores()
     settings = {"latency": (1, cores, 1), "throughput": (cores, 1, 8)}
-    command = [*BPLAT, "--model", model, "--backend", backend, "--device", "cpu"]
+    command: list[str | Path] = [*BPLAT, "--model", model, "--backend", backend, "--device", "cpu"]
     with ExitStack() as stack:
         bplat = {AUTO: _start(stack, [*command, "--workers", "auto"]), SINGLE: _start(stack, command)}
         print({name: f"ready in {server.ready_seconds:.1f} s" for name, server in bplat.items()})

@@ -48,4 +48,4 @@ def read_parameters(kind: type[P], query: bytes, fields: dict[str, Any]) -> tupl
 
 @cache
 def _defaults(kind: type[P]) -> P:
-    return kind()
+    return kind.model_validate({})

@@ -76,5 +76,5 @@ def _read_settings(arguments: dict[str, Any]) -> Settings:
     }
     for key in ("api_key", "cors_origin"):
         if isinstance(values.get(key), str):
-            values[key] = values[key].split()
+            values[key] = str(values[key]).split()
     return TypeAdapter(Settings).validate_python(values)
