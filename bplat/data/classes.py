@@ -1,6 +1,7 @@
 """Signs that a data set's classes are not what its owner meant."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -38,6 +39,12 @@ def _spelled_alike(names: list[str]) -> list[str]:
     """Such as `Cat and cat`, `hot dog and hot_dog`, or `01 and 1.0`."""
     spellings: dict[object, list[str]] = defaultdict(list)
     for name in names:
-        is_number = re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?", name)
-        spellings[float(name) if is_number else re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", name.casefold())].append(name)
+        spellings[_plainest(name)].append(name)
     return [" and ".join(group) for group in spellings.values() if len(group) > 1]
+
+
+def _plainest(name: str) -> str | float:
+    if re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?", name):
+        return float(name)
+    visible = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name)))
+    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", visible.casefold())

@@ -90,7 +90,8 @@ def path_candidates(table: Table, chosen: Chosen) -> list[str]:
     if chosen.path:
         return [table.title_like(chosen.path, "--path-column")]
     titles = [title for title in table.columns if not titles_label(title)]
-    return sorted(titles, key=lambda title: (title_key(title) not in PLAIN_PATH_TITLES, not titles_path(title)))
+    titles.sort(key=lambda title: (not titles_path(title), title_key(title) == "id"))  # an id may be a row number
+    return sorted(titles, key=lambda title: title_key(title) not in PLAIN_PATH_TITLES)
 
 
 def choose_columns(table: Table, path: str, chosen: Chosen) -> Columns:

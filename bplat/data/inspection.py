@@ -52,14 +52,11 @@ class Inspection:
         lines = skip_warnings(self.skipped)
         for split in ("val", "test"):
             if copies := self._copies(split, dataset.splits.get(split, [])):
-                lines.append(
-                    f"the {split} split has {count_of(copies)} that are also training images: "
-                    "such copies flatter its score"
-                )
+                lines.append(f"copies of training images flatter the score of the {split} split: {count_of(copies)}")
         if self._dark and len(self._dark) >= self._deep / 2:
             lines.append(
-                f"{count_of(self._dark)} of 16 bits or more use so little of their range that they come out nearly "
-                "black: rescale them to fill it"
+                "these 16-bit or 32-bit files use so little of their range that they come out nearly black, "
+                f"so rescale them to fill it: {count_of(self._dark)}"
             )
         return lines
 

@@ -16,6 +16,7 @@ from bplat.errors import BplatError
 from bplat.progress import short_list
 
 USUAL_NAME = re.compile("label|metadata|_classes|annotation|ground.?truth", re.IGNORECASE)
+ANSWERS_NAME = re.compile("submission|prediction|result|mistake", re.IGNORECASE)  # its labels are a model's
 DEEPEST = 3  # parts of a label file's path from the root
 MOST_IN_A_FOLDER = 50  # more tables than this are one for each image
 
@@ -54,8 +55,7 @@ def _candidates(survey: Survey) -> list[Path]:
     by_folder = defaultdict(list)
     for path in (Path(file) for file in survey.other_files if suffix_of(file) in TABLE_SUFFIXES):
         is_prose = path.suffix.lower() == ".txt" and not _has_usual_name(path)
-        is_answer_sheet = "submission" in path.stem.lower()  # a contest's, with made-up labels
-        if not is_prose and not is_answer_sheet and len(path.relative_to(survey.root).parts) <= DEEPEST:
+        if not is_prose and not ANSWERS_NAME.search(path.stem) and len(path.relative_to(survey.root).parts) <= DEEPEST:
             by_folder[path.parent].append(path)
     return [path for paths in by_folder.values() if len(paths) <= MOST_IN_A_FOLDER for path in paths]
 
@@ -117,9 +117,10 @@ def _overlay(survey: Survey, found: Findings) -> Findings:
     listed = {os.path.normpath(sample.name) for sample in found.samples()}
     listed |= {name for names in found.skipped.values() for name in names}
     covered = {split for split, samples in found.splits.items() if samples}
+    has_classes = survey.has_split_folders or len(survey.found.labels()) > 1
     for split, samples in survey.found.splits.items():
         unlisted = [sample for sample in samples if sample.name not in listed]
-        if survey.has_split_folders and split not in covered:
+        if has_classes and split not in covered:
             found.splits[split] += unlisted
         else:
             found.skipped["no label file lists them"] += [sample.name for sample in unlisted]

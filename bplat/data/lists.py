@@ -67,18 +67,20 @@ def read_label_table(table: Table, root: Path, split: str | None, chosen: Chosen
         raise NoImagesError(f"{path} has no labelled images")
     locator = Locator(path.parent, root, split or split_of(path.stem))
     title, base, warnings = _path_column(table, locator, chosen, must_exist)
+    found = Findings(warnings=warnings)
     try:
         columns = choose_columns(table, title, chosen)
-    except NoLabelsError as error:
+        rows = annotations(table, columns)
+    except NoLabelsError as error:  # it may be a test split's list, or a list of captions
         columns = Columns([])
-        problem = str(error)
-    else:
-        problem = f"{table.where(0)}: expected an image's path and its label"
+        rows = annotations(table, columns)
+        found.errors.append(str(error))
 
-    found = Findings(columns=columns.described(title), warnings=warnings + columns.warnings)
-    _add_listed_files(found, table, title, annotations(table, columns), locator, base, split)
-    if not found.labels():
-        found.errors.append(problem)
+    found.columns = columns.described(title)
+    found.warnings += columns.warnings
+    _add_listed_files(found, table, title, rows, locator, base, split)
+    if not found.labels() and not found.skipped:
+        found.errors.append(f"{table.where(0)}: expected an image's path and its label")
     if not split and not columns.split:
         _split_by_folder(found)
     return LabelFile(path, found, columns.guessed)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from bplat.data.columns import YES, Columns, Table, split_reader
+from bplat.data.columns import YES, Columns, NoLabelsError, Table, split_reader
 from bplat.data.findings import Findings, count_of
 from bplat.data.labels import MISSING, ONE_LABEL_EACH, labels_in, refuse_combined_labels
 from bplat.data.samples import Sample
@@ -25,9 +25,14 @@ class Annotation:
 
 def annotations(table: Table, columns: Columns, class_names: Sequence[str] = ()) -> list[Annotation]:
     """With `class_names`, the labels are indices into them."""
-    labels = [_one_label(table, row, found, class_names) for row, found in enumerate(_labels_by_row(table, columns))]
-    if not class_names:
-        refuse_combined_labels(table.file, set(labels))
+    try:
+        labels = [_one_label(table, row, cell, class_names) for row, cell in enumerate(_labels_by_row(table, columns))]
+        if not class_names:
+            refuse_combined_labels(table.file, set(labels))
+    except BplatError as error:
+        if columns.guessed:  # it may not be a column of labels at all
+            raise NoLabelsError(str(error)) from error
+        raise
     split_cells = table.texts(columns.split) if columns.split else [""] * len(labels)
     split_named = split_reader(table, columns.split) if columns.split else None
     rows = []

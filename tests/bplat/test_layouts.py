@@ -159,6 +159,17 @@ READ = {
         {"train": 21},
         "not out.csv",
     ),
+    "captions beside class folders": (
+        "d/img",
+        [FOLDERS, table("d/img/metadata.csv", "file_name,text\n", '{c}/{i}.png,"a {c}\non day {i}"')],
+        {"train": 21},
+        "metadata.csv, line 2",
+    ),
+    "a test list beside class folders": (
+        "d/img",
+        [FOLDERS, table("d/img/test.csv", "path,label\n", "{c}/{i}.png,{c}", TEST)],
+        {"train": 18, "test": 3},
+    ),
     "images that no row lists": (
         "d",
         [FLAT, table("d/labels.csv", "file,label\n", "{n}.png,{c}", TRAIN)],
@@ -353,6 +364,7 @@ def test_what_cannot_be_understood_is_refused_by_name(name, cli):
     ("extra", "warning"),
     [
         ("Cat", "differ only in case or spelling: Cat and cat"),
+        ("ｃａｔ\u200b", "differ only in case or spelling"),
         ("None", "a missing label: None"),
         ("-1", "a missing label: -1"),
         ("test", "names of splits: test"),
