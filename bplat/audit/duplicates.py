@@ -32,7 +32,7 @@ def duplicate_groups(thumbnails: Thumbnails) -> NDArray[np.int64]:
         for start in range(0, len(grey), step):
             likeness = _edges(grey[start : start + step], COARSE_GRID, view) @ whole.T
             likeness[groups[start : start + step, None] == groups] = 0
-            for row in np.flatnonzero(likeness.max(1) >= COARSE_LIKENESS):
+            for row in np.flatnonzero(likeness.max(1) >= COARSE_LIKENESS).tolist():
                 _join_copies(groups, thumbnails, start + row, view, likeness[row])
     return groups
 

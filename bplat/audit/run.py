@@ -15,6 +15,8 @@ from bplat.data.samples import Dataset, Sample
 from bplat.errors import BplatError
 from bplat.progress import warn
 
+MOST_DOUBTED = 0.25  # of the images; past it, the fault more likely lies with the features than with the labels
+
 
 @dataclass(frozen=True)
 class Picture:
@@ -38,11 +40,14 @@ class Audit:
     duplicates: list[list[Picture]]  # those that cross splits or labels first
 
     def verdict(self) -> str:
+        sentences = [f"Of {self.images:,} images, {len(self.suspects):,} may have the wrong label."]
+        if len(self.suspects) > MOST_DOUBTED * self.images:
+            sentences.append(
+                "So many suggest that these features tell the classes apart poorly, so expect false alarms."
+            )
         across = sum(map(crosses_splits, self.duplicates))
-        return (
-            f"Of {self.images:,} images, {len(self.suspects):,} may have the wrong label. "
-            f"Groups of near-duplicates: {len(self.duplicates):,}" + (f", {across:,} across splits." if across else ".")
-        )
+        sentences.append(f"Groups of near-duplicates: {len(self.duplicates):,} ({across:,} across splits).")
+        return " ".join(sentences)
 
     def as_dict(self) -> dict[str, Any]:
         suspects = [

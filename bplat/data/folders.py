@@ -18,6 +18,7 @@ class Survey:
     found: Findings = field(default_factory=Findings)
     has_split_folders: bool = False
     other_files: list[str] = field(default_factory=list)  # label files are among these
+    empty_classes: list[str] = field(default_factory=list)  # warnings that hold only if the folders are the classes
 
     def add(self, files: list[str], split: str, label: str) -> int:
         """Sort files into images and the rest, and return the number of images."""
@@ -104,7 +105,7 @@ def _read_class(survey: Survey, folder: Path, split: str, name: str) -> None:
     if split == "train":
         survey.found.errors.append(f"{problem}: add some or remove it")
     else:
-        survey.found.warnings.append(problem)
+        survey.empty_classes.append(problem)
 
 
 def _are_splits(folders: list[Path]) -> bool:

@@ -2,15 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
 from bplat.card import Resize
 from bplat.data.findings import count_of, skip_warnings
 from bplat.data.loading import Loaded, Unreadable, try_loading
-from bplat.data.samples import Dataset, Sample, digest
+from bplat.data.samples import Dataset, Sample
+from bplat.data.split import file_digests
 from bplat.errors import ImageTooLargeError, UnsupportedImageError
 from bplat.images.fit import PADDING
-from bplat.parallel import map_ahead
 from bplat.progress import warn
 
 NEARLY_BLACK = 32  # of 255, for an image's brightest pixel; 12-bit values in a 16-bit file reach 16
@@ -82,11 +81,5 @@ class Inspection:
         if split in self._contents:
             trained_on = {content for _, content in self._contents.get("train", [])}
             return [name for name, content in self._contents[split] if content in trained_on]
-        digests = map_ahead(_file_digest, samples)
+        digests = file_digests(samples)
         return [sample.name for sample, found in zip(samples, digests, strict=True) if found in self._training_files]
-
-
-def _file_digest(sample: Sample) -> str:
-    with suppress(OSError):
-        return digest(sample.read())
-    return ""

@@ -24,9 +24,13 @@ MOST_IN_A_FOLDER = 50  # more tables than this are one for each image
 def with_label_files(survey: Survey, chosen: Chosen) -> Findings:
     """What a folder holds, going by its label files where it has any, and by its class folders elsewhere."""
     used = _choose(survey, _read_all(survey, chosen), chosen)
-    found = _overlay(survey, combined(used, survey.root)) if used else survey.found
-    if not used and (chosen.label or chosen.path):
-        found.errors.append(f"{survey.root} has no label file for --label-column or --path-column to apply to")
+    if used:
+        found = _overlay(survey, combined(used, survey.root))
+    else:
+        found = survey.found
+        found.warnings += survey.empty_classes
+        if chosen.label or chosen.path:
+            found.errors.append(f"{survey.root} has no label file for --label-column or --path-column to apply to")
     label_files = {file.path for file in used}
     found.other_files = Counter(suffix_of(file) for file in survey.other_files if Path(file) not in label_files)
     return found
@@ -70,8 +74,7 @@ def _choose(survey: Survey, files: list[LabelFile], chosen: Chosen) -> list[Labe
         pairs = {(label, by_folder[image]) for image, label in listed.items() if image in by_folder}
         agrees = bool(pairs) and one_to_one(pairs)
         if file.found.errors:
-            if split_of(file.path.stem) != "test" and (file.found.samples() or file.path.suffix.lower() != ".txt"):
-                (survey.found.warnings if has_classes else survey.found.errors).insert(0, file.found.errors[0])
+            _report_unusable(file, survey, has_classes)
         elif pairs and not agrees and not chosen.label and not _outranks_folders(file, survey):
             survey.found.warnings.append(f"the folders give the labels, not {name}: pass that file to use its own")
         else:
@@ -81,6 +84,16 @@ def _choose(survey: Survey, files: list[LabelFile], chosen: Chosen) -> list[Labe
             if pairs and not agrees and not any(split_of(folder) for _, folder in pairs):
                 file.found.warnings.append(f"{name} gives the labels, and the folders' names do not match them")
     return _one_for_each_split(usable, survey.root) if needed else []
+
+
+def _report_unusable(file: LabelFile, survey: Survey, has_classes: bool) -> None:
+    is_prose = file.path.suffix.lower() == ".txt" and not file.found.samples()
+    if is_prose or split_of(file.path.stem) == "test":  # a contest's test list has no labels
+        return
+    if has_classes:
+        survey.found.warnings.append(f"{file.path.name} is not used: {file.found.errors[0]}")
+    else:
+        survey.found.errors.insert(0, file.found.errors[0])
 
 
 def _outranks_folders(file: LabelFile, survey: Survey) -> bool:
@@ -103,13 +116,23 @@ def _one_for_each_split(files: list[LabelFile], root: Path) -> list[LabelFile]:
         if not any(split_of(file.path.stem) == "train" for file in named):
             best += [file for file in unnamed if _has_usual_name(file.path)] or unnamed
         splits = [split_of(file.path.stem) for file in best]
-        if rivals := [file for file, split in zip(best, splits, strict=True) if splits.count(split) > 1]:
-            names = [str(file.path.relative_to(root)) for file in rivals]
-            raise BplatError(f"{root} has several lists: pass one of {short_list(names)}")
+        _refuse_rivals([file for file, split in zip(best, splits, strict=True) if splits.count(split) > 1], root)
         if unused := [file.path.name for file in group if file not in best]:
             best[0].found.warnings.append(f"these files list images too, and are not used: {short_list(unused)}")
         kept += best
+    if len(by_folder) > 1:  # files in different folders are rivals if they list the same training images
+        listed = [{sample.name for sample in file.found.splits.get("train", [])} for file in kept]
+        times = Counter(name for names in listed for name in names)
+        _refuse_rivals(
+            [file for file, names in zip(kept, listed, strict=True) if any(times[n] > 1 for n in names)], root
+        )
     return kept
+
+
+def _refuse_rivals(rivals: list[LabelFile], root: Path) -> None:
+    if rivals:
+        names = [str(file.path.relative_to(root)) for file in rivals]
+        raise BplatError(f"{root} has several lists: pass one of {short_list(names)}")
 
 
 def _overlay(survey: Survey, found: Findings) -> Findings:
@@ -126,7 +149,7 @@ def _overlay(survey: Survey, found: Findings) -> Findings:
             found.skipped["no label file lists them"] += [sample.name for sample in unlisted]
     for reason, names in survey.found.skipped.items():
         found.skipped[reason] += [name for name in names if name not in listed]
-    found.warnings += [line for line in survey.found.warnings if not line.startswith("the class folder")]
+    found.warnings += survey.found.warnings
     if "train" not in covered:
         found.errors += survey.found.errors
     return found

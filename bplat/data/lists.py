@@ -105,7 +105,8 @@ def _add_listed_files(
         if namesakes:
             found.skipped["several files have their name"].append(cell)
         else:
-            name = cell if Path(cell) == Path(file).absolute() else os.path.relpath(file, locator.root)
+            name = os.path.relpath(file, locator.root)
+            name = cell if name.startswith("..") else name
             add_row(found, Sample(name, "", file), row, split or "train")
     check_repeats(found, table)
 

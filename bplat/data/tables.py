@@ -112,7 +112,8 @@ def _rows(path: Path, text: str, delimiter: str) -> list[Row]:
     """The rows that are not blank. A quote that swallows the rows after it is an error."""
     reader = csv.reader(io.StringIO(f"{text}\n{END}"), delimiter=delimiter, skipinitialspace=True)
     swallowed_row = re.compile(rf"\n.*{IMAGE_NAME.pattern}", re.IGNORECASE)
-    rows, line = [], 1
+    rows: list[Row] = []
+    line = 1
     try:
         for cells in reader:
             if cells == [END]:

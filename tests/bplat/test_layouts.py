@@ -343,6 +343,11 @@ REFUSED = {
         "--label-column",
     ),
     "no telling the path": (*listed("a,label\n", "{n},{c}"), "--path-column"),
+    "lists in two folders": (
+        "d",
+        [FOLDERS, *(table(f"d/{folder}/train.csv", "path,label\n", LINE) for folder in "ab")],
+        "a/train.csv, b/train.csv",
+    ),
     "numbered splits": (*listed("path,label,split\n", LINE + ",{k}"), "holds 0, 1, 2, not train"),
     "several lists": (
         "d",
@@ -389,6 +394,12 @@ def test_numbers_are_the_classes_when_folders_do_not_match_them():
     build([images("day{i}/{n}.png"), table("x.txt", "", "day{i}/{n}.png {k}")])
     dataset = open_dataset("x.txt")
     assert dataset.classes == ["0", "1", "2"] and "the numbers are the classes" in dataset.warnings[0]
+
+
+def test_a_label_file_may_hold_absolute_paths():
+    build([FLAT, table("d/labels.csv", "path,label\n", f"{Path.cwd()}/d/img/{{n}}.png,{{c}}")])
+    dataset = open_dataset("d")
+    assert (len(dataset.splits["train"]), dataset.skipped) == (21, {})
 
 
 def test_a_shards_float_labels_are_whole_numbers_and_nan_is_counted():
