@@ -27,15 +27,24 @@ class Answers:
 def check_exact(report: Report, eager: PixelModel, images: Pixels, backend: Backend, plain: CpuSession | None) -> None:
     """`backend` is the model as it would be served. `plain` runs the file as it stands, if `backend` does not."""
     reference = EagerReference(eager, images)
-    everything = np.arange(len(images))
-    for batch, chosen in ((1, everything[::4]), (BATCH, everything)):
+    is_single = np.arange(len(images)) % 4 == 0
+    found = np.empty_like(reference.outputs.logits)
+    for batch, chosen in ((1, np.flatnonzero(is_single)), (BATCH, np.flatnonzero(~is_single))):
         served = answers_of(backend, images[chosen], batch, with_picks=True)
-        _check_free(report, reference.outputs, chosen, served.outputs, batch)
+        found[chosen] = served.outputs.logits
+        _check_free(report, f"free, batch {batch}", reference.outputs, chosen, served.outputs)
         level = "pinned with the CPU kernels" if backend.optimisation else "pinned"
         _check_pinned(report, f"{level}, batch {batch}", reference, chosen, served)
         if plain:
-            as_it_stands = answers_of(plain, images[chosen], batch, with_picks=True)
-            _check_pinned(report, f"pinned, batch {batch}", reference, chosen, as_it_stands)
+            # The kernels read their weights from this same file, so after them a quarter of the images is enough.
+            sample = chosen if served.picks is None else chosen[::4]
+            as_it_stands = answers_of(plain, images[sample], batch, with_picks=True)
+            _check_pinned(report, f"pinned, batch {batch}", reference, sample, as_it_stands)
+
+    expected = reference.outputs.logits
+    kept = (found.argmax(1) == expected.argmax(1)).mean()
+    report.checks.append(at_least("free: images that keep their class", kept, KEEP_CLASS["fp32"]))
+    report.notes.append(f"largest free difference: {abs(found - expected).max():.2g}")
 
 
 def answers_of(backend: Backend, images: Pixels, batch: int, with_picks: bool = False) -> Answers:
@@ -55,16 +64,12 @@ def relative_distances(found: NDArray[np.float32], expected: NDArray[np.float32]
     return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1).clip(1e-12)
 
 
-def _check_free(report: Report, eager: Outputs, chosen: NDArray[np.int64], found: Outputs, batch: int) -> None:
-    differences = abs(found.logits - eager.logits[chosen]).max(1)
-    report.checks.append(at_most(f"free, batch {batch}: median difference", np.median(differences), FP32_MEDIAN))
+def _check_free(report: Report, level: str, eager: Outputs, chosen: NDArray[np.int64], found: Outputs) -> None:
+    difference = np.median(abs(found.logits - eager.logits[chosen]).max(1))
+    report.checks.append(at_most(f"{level}: median difference", difference, FP32_MEDIAN))
     if found.embeddings is not None and eager.embeddings is not None:
         distance = np.median(relative_distances(found.embeddings, eager.embeddings[chosen]))
-        report.checks.append(at_most(f"free, batch {batch}: embeddings' median error", distance, FP32_MEDIAN))
-    if batch == BATCH:
-        same = found.logits.argmax(1) == eager.logits[chosen].argmax(1)
-        report.checks.append(at_least("free: images that keep their class", same.mean(), KEEP_CLASS["fp32"]))
-        report.notes.append(f"largest free difference: {differences.max():.2g}")
+        report.checks.append(at_most(f"{level}: embeddings' median error", distance, FP32_MEDIAN))
 
 
 def _check_pinned(
