@@ -48,8 +48,10 @@ class Workers:
         assert worker.report
         if self._first_report is None:
             self._after_first(worker, worker.report)
-        elif self.started:
-            self._after_replacement(worker, worker.report)
+        if self.started:
+            self._retry_seconds = 1
+            log("a worker is ready", worker=worker.index, pid=worker.process.pid)
+        self._reload_any_behind(worker.report)
         self.started = self.started or sum(each.report is not None for each in self.living) == self.count
 
     def remove(self, worker: WorkerProcess) -> int:
@@ -87,9 +89,8 @@ class Workers:
             self.remove(worker)
         self._due = dict.fromkeys(range(len(self.living), self.count), 0.0)
 
-    def _after_replacement(self, worker: WorkerProcess, report: Report) -> None:
-        self._retry_seconds = 1
-        log("a worker is ready", worker=worker.index, pid=worker.process.pid)
+    def _reload_any_behind(self, report: Report) -> None:
+        """`report` is from the worker that read the files last."""
         behind = [other for other in self.living if other.report and other.report.artifacts != report.artifacts]
         if behind:
             log("a model's file has changed since the other workers loaded it: reloading them to match", "warning")

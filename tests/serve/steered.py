@@ -15,8 +15,9 @@ from pydantic import BaseModel
 from bplat import progress
 from bplat.cli import main
 from bplat.errors import DeviceFaultError, OutOfMemoryError
+from bplat.runtime import choice
 from bplat.runtime.loaded import LoadedModel
-from bplat.serve import decoder, routes, worker
+from bplat.serve import batcher, decoder, routes, worker
 
 real_init, real_run, real_as_seen = LoadedModel.__init__, LoadedModel.run, decoder.as_seen
 FAILURES = {
@@ -83,6 +84,10 @@ async def inside():
 
 if __name__ == "__main__":
     gc.disable()  # so that a test sees whatever only a collection would free
+    if Path("long-batches").exists():  # or a batch that a test holds up would make the model look too slow to batch
+        batcher.BATCH_SECONDS = 10
+    if Path("null-gpu").exists():  # it computes nothing, so the self-test would refuse it
+        choice.run_self_test = lambda backend, card: None
     if Path("gpu").exists():
         free = iter(map(int, Path("gpu").read_text().split()))
         worker.free_gpu_memory = lambda device: next(free) * 2**20

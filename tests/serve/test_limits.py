@@ -75,7 +75,7 @@ def test_expired_and_abandoned_requests_are_not_computed_and_health_still_answer
 
 def test_waiting_requests_are_gathered_into_batches_where_a_bad_image_fails_alone(eager):
     bodies = [PICTURE, PICTURE[:-40], CAT.read_bytes(), b"text", drawn_png(2), PICTURE]
-    with serving(command=STEERED) as server, ThreadPoolExecutor(len(bodies) + 1) as pool:
+    with steering("long-batches"), serving(command=STEERED) as server, ThreadPoolExecutor(len(bodies) + 1) as pool:
         for _ in range(20):  # batches grow once the model is known to be quick
             server.post("/classify", content=PICTURE)
         with steering("hold"):
@@ -85,7 +85,7 @@ def test_waiting_requests_are_gathered_into_batches_where_a_bad_image_fails_alon
             until(lambda: server.metric("bplat_queue_depth") == len(bodies))
         assert [reply.result().status_code for reply in replies] == [200, 400, 200, 415, 200, 200]
         assert server.metric("bplat_batch_size_sum") == 21 + 4
-        assert server.metric("bplat_batch_size_count") < 21 + 4
+        assert server.metric("bplat_batch_size_count") == 21 + 1
         for place in (0, 2, 4, 5):
             best = replies[place].result().json()["predictions"][0]
             assert best["score"] == pytest.approx(eager.classify(bodies[place])[0].score, abs=1e-5)

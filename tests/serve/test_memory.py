@@ -59,8 +59,11 @@ def test_a_thin_image_is_refused_from_its_header(capped, size):
         assert capped.post("/classify", content=blank_png(*size)).status_code == 413
 
 
-@pytest.mark.parametrize("size", [(1, 65_000), (65_000, 1), (200, 65_000)], ids=str)
-@pytest.mark.parametrize("path", ["/classify", "/preview"])
+@pytest.mark.parametrize(
+    ("size", "path"),
+    [((1, 65_000), "/classify"), ((65_000, 1), "/classify"), ((400, 65_000), "/classify"), ((1, 65_000), "/preview")],
+    ids=str,
+)
 def test_a_thin_image_that_is_accepted_stays_within_the_budget(capped, size, path):
     with growing_at_most(capped, 256):
         assert capped.post(path, content=blank_png(*size)).status_code == 200

@@ -1,5 +1,6 @@
 """Several workers are still one service."""
 
+import json
 import os
 import re
 import shutil
@@ -151,6 +152,14 @@ def test_auto_follows_the_cores_and_no_worker_outlives_a_killed_supervisor():
 def test_auto_starts_only_as_many_workers_as_the_gpus_memory_holds():
     with steering("gpu", "5000 4000"), serving("--workers", "auto", "--threads", 8, command=STEERED) as server:
         assert len(pids(server)) == server.logged("ready on")["workers"] == 2
+
+
+def test_forked_workers_each_start_cuda_and_answer(null_gpu):
+    flags = "--workers auto --threads 2 --backend onnxruntime --device cuda --max-batch 2"
+    with steering("null-gpu"), serving(*flags.split(), command=STEERED, env=null_gpu.env) as server:
+        assert [server.logged("ready on")[key] for key in ("device", "workers")] == ["cuda:0", 2]
+        assert [classify(server).status_code for _ in range(2)] == [200, 200]
+        assert all(json.loads(line)["level"] for line in server.lines)
 
 
 @pytest.mark.parametrize(("before", "after", "workers"), [(79, 78, 30), (15, 11, 1), (2, 0, 1)])
