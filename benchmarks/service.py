@@ -39,7 +39,7 @@ def peers(
     peer_model: Annotated[Path | None, typer.Option(show_default="the same file")] = None,
     backend: str = "onnxruntime",
     peer_python: Path = Path(sys.executable),
-    load: Loads = ["small:1", "small:64", "large:1", "large:16"],  # noqa: B006
+    load: Loads = ["small:1", "small:64", "large:8"],  # noqa: B006
     rounds: int = 7,
     seconds: int = 2,
 ) -> None:
