@@ -16,6 +16,7 @@ from onnxruntime.transformers import float16
 from onnxruntime.transformers.onnx_model import OnnxModel
 
 from bplat.errors import BplatError
+from bplat.images.drawn import drawn_images
 from bplat.progress import track
 from bplat.runtime.backend import Pixels
 from bplat.runtime.graph_outputs import add_outputs
@@ -26,7 +27,7 @@ STATISTICS = ["LayerNormalization", "InstanceNormalization", "ReduceL2", "Reduce
 NARROWEST = 16  # inputs of a layer worth quantising; the stem and depthwise layers gain little and lose much
 HIGHEST_CREST = 20  # an input's peak over its root mean square; at 20, rounding to 127 steps adds 5% of noise
 SURVEYED_IMAGES = 8
-CALIBRATION_IMAGES = 64  # enough for a mean
+CALIBRATION_IMAGES = 48  # enough for a mean
 
 
 def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -39,6 +40,10 @@ def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def to_int8(model: onnx.ModelProto, images: Pixels, batch: int | None) -> onnx.ModelProto:
     """Symmetric scales and float biases, as TensorRT needs, and 7-bit weights, which cannot saturate without VNNI."""
+    # A deep convolutional network answers a drawing's sharp edges far more strongly than any photograph's, and would
+    # clip them. These drawings are not those of the self-test or the gate.
+    images = images[:CALIBRATION_IMAGES]
+    calibration = np.concatenate([images, drawn_images(range(10_000, 10_000 + len(images)), images.shape[1])])
     layers = _worth_quantising(model, images, batch or 1)
     if not layers:
         raise BplatError("this model has no layer that int8 would speed up: export it in fp32")
@@ -54,7 +59,7 @@ def to_int8(model: onnx.ModelProto, images: Pixels, batch: int | None) -> onnx.M
         quantization.quantize_static(
             source,
             target,
-            _Images(images[:CALIBRATION_IMAGES], batch or 1),
+            _Images(calibration, batch or 1),
             op_types_to_quantize=["Conv", "MatMul"],
             nodes_to_quantize=layers,
             per_channel=True,

@@ -69,7 +69,7 @@ def _check_free(report: Report, level: str, eager: Outputs, chosen: NDArray[np.i
     report.checks.append(at_most(f"{level}: median difference", difference, FP32_MEDIAN))
     if found.embeddings is not None and eager.embeddings is not None:
         distance = np.median(relative_distances(found.embeddings, eager.embeddings[chosen]))
-        report.checks.append(at_most(f"{level}: embeddings' median error", distance, FP32_MEDIAN))
+        report.checks.append(at_most(f"{level}: embeddings' median error", float(distance), FP32_MEDIAN))
 
 
 def _check_pinned(

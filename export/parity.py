@@ -109,6 +109,6 @@ class ParityGate:
             report.checks.append(at_most(f"batch {batch}: median difference", difference, bound))
         if found.embeddings is not None and expected.embeddings is not None:
             distance = np.median(relative_distances(found.embeddings, expected.embeddings))
-            report.checks.append(at_most("embeddings' median error", distance, SHARE_OF_SPREAD[precision]))
+            report.checks.append(at_most("embeddings' median error", float(distance), SHARE_OF_SPREAD[precision]))
         answers = expected.logits.argmax(1), found.logits.argmax(1)
         check_accuracy(report, *answers, self.pictures.labels, self.card.classes, precision, self.max_drop)

@@ -78,7 +78,7 @@ def _onnx(path: Path, content: bytes) -> Artifact | None:
     from bplat.runtime.onnx_file import read_card  # here, so that a checkpoint runs where only torch is installed
 
     card = read_card(content, path)
-    return card and Artifact(path, "onnx", card, content)
+    return Artifact(path, "onnx", card, content) if card else None
 
 
 def _engine(path: Path, content: bytes) -> Artifact:

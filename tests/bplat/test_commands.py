@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -50,9 +51,10 @@ def test_decoding_never_runs_far_ahead_of_its_reader():
     assert next(source) < 300
 
 
-def test_a_command_that_lacks_its_extra_prints_the_install_line(cli, monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch", None)
-    assert "pip install '.[train]'" in cli("train", "--data", "x").err
+def test_a_command_that_lacks_its_extra_prints_the_install_line():
+    code = "import sys; sys.modules['torch'] = None; from bplat.cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", code, "train", "--data", "x"], capture_output=True, text=True)
+    assert "pip install '.[train]'" in done.stderr and len(done.stderr.splitlines()) == 1
 
 
 def test_bench_compares_each_backend_with_eager(cli):

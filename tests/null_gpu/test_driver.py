@@ -1,7 +1,5 @@
 """Our own calls to the CUDA driver, through the real bindings, and a driver that is too old."""
 
-import gc
-
 import numpy as np
 import pytest
 
@@ -28,8 +26,7 @@ def a_device_copies_captures_and_frees():
         with pytest.raises(kind):
             device.allocate(8)
     take_counts()
-    del device
-    gc.collect()
+    device = None
     counts = take_counts()
     assert (counts["cuMemFreeHost"], counts["cuMemFree_v2"], counts["cuGraphExecDestroy"]) == (2, 1, 1), counts
 
