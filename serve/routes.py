@@ -104,11 +104,9 @@ async def explain(request: Request) -> Response:
     point = parse_query(parameters.query)
     image = await asked.context.service.decoder.decode(asked.files[0].data, model)
     read_maps = partial(model.explainer.explain, image.pixels, image.view, point, parameters.layer, parameters.head)
-    logits, maps = await run_in(model.explain_thread, read_maps)
-    unfamiliar = None
-    if model.card.familiarity:  # the session that gives the maps gives no embedding
-        unfamiliar = (await model.infer([image.pixels], asked.context.deadline))[0].unfamiliar
-    return asked.reply(_classified(Answer(logits, None, unfamiliar), model, parameters) | {"maps": maps})
+    outputs, maps = await run_in(model.explain_thread, read_maps)
+    (answer,) = model.answers(outputs)
+    return asked.reply(_classified(answer, model, parameters) | {"maps": maps})
 
 
 @router.post("/preview", include_in_schema=False)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from bplat.errors import ImageError
 from bplat.explain.maps import Explainer
-from bplat.runtime.backend import Logits, Pixels
+from bplat.runtime.backend import Logits, Outputs, Pixels
 from bplat.runtime.loaded import LoadedModel
 from bplat.serve.admission import Admission
 from bplat.serve.batcher import Batcher
@@ -48,6 +48,13 @@ class ServedModel:
     async def infer(self, images: Sequence[Input], deadline: float) -> list[Answer]:
         return await self._batcher.run(images, deadline)
 
+    def answers(self, outputs: Outputs) -> list[Answer]:
+        """One for each image of a batch."""
+        absent = [None] * len(outputs.logits)
+        embeddings = absent if outputs.embeddings is None else outputs.embeddings
+        unfamiliar = self.loaded.unfamiliar(outputs) or absent
+        return [Answer(*row) for row in zip(outputs.logits, embeddings, unfamiliar, strict=True)]
+
     def close(self) -> None:
         """Blocks while threads finish the work of callers who have left."""
         self._batcher.close()
@@ -62,13 +69,11 @@ class ServedModel:
             return results
         start = time.perf_counter()
         images = np.stack([results[place] for place in decoded])
-        outputs = self.loaded.run(images, alone=self._admission.images.used.total <= 1)
-        unfamiliar = self.loaded.unfamiliar(outputs)
+        answers = self.answers(self.loaded.run(images, alone=self._admission.images.used.total <= 1))
         self.metrics.inference.observe(time.perf_counter() - start)
         self.metrics.batch_size.observe(len(decoded))
-        for row, place in enumerate(decoded):
-            embedding = None if outputs.embeddings is None else outputs.embeddings[row]
-            results[place] = Answer(outputs.logits[row], embedding, None if unfamiliar is None else unfamiliar[row])
+        for place, answer in zip(decoded, answers, strict=True):
+            results[place] = answer
         return results
 
 

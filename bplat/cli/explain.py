@@ -38,8 +38,8 @@ def explain(
     with load_model(model, device="cpu") as loaded:
         card = loaded.card
         pixels, view = to_input(data, card.size, card.resize), field_of_view(*picture.size, card.resize)
-        logits, maps = Explainer(loaded).explain(pixels, view, point, layer, head)
-    (best,) = top_predictions(logits, card, 1)
+        outputs, maps = Explainer(loaded).explain(pixels, view, point, layer, head)
+    (best,) = top_predictions(outputs.logits[0], card, 1)
     title = printable(f"{image.name}: {best.label} {best.score:.0%}")
     write_atomically(out, draw(picture, maps, title))
     print(f"{title}; {'drew its maps in' if maps.picked_by else 'no cluster picked that position: see'} {out}")

@@ -7,7 +7,7 @@ import numpy as np
 
 from bplat.errors import BplatError
 from bplat.images.fit import Box
-from bplat.runtime.backend import Logits, Pixels
+from bplat.runtime.backend import Outputs, Pixels
 from bplat.runtime.loaded import LoadedModel
 
 
@@ -51,7 +51,7 @@ class Explainer:
 
     def explain(
         self, pixels: Pixels, view: Box, point: tuple[float, float], layer: int | None, head: int
-    ) -> tuple[Logits, Maps]:
+    ) -> tuple[Outputs, Maps]:
         routing = self._model.routing(pixels[None])
         layers, (_, _, heads, clusters, size) = len(routing.picks), routing.picks[0].shape
         layer = math.ceil(0.75 * layers) - 1 if layer is None else layer
@@ -68,7 +68,7 @@ class Explainer:
             attention[keys[cluster]] += routing.attention[layer][0, head, cluster, place] / len(picked_by)
         members = [Cluster(sorted(q), sorted(k)) for q, k in zip(queries.tolist(), keys.tolist(), strict=True)]
         maps = Maps(layer, layers, head, heads, grid, view, token, members, picked_by.tolist(), attention.tolist())
-        return routing.logits[0], maps
+        return routing.outputs, maps
 
 
 def _token_at(point: tuple[float, float], view: Box, grid: int) -> int:
