@@ -25,7 +25,7 @@ Contenders = Mapping[str, Callable[[Pixels], object]]
 
 
 @dataclass(frozen=True)
-class Row:
+class SpeedRow:
     backend: str
     batch: int
     ms_per_batch: float
@@ -34,17 +34,17 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Table:
+class SpeedTable:
     model: str
     trained: bool
     machine: str
     threads: int
     rounds: int
     baseline: str
-    rows: list[Row]
+    rows: list[SpeedRow]
 
     @property
-    def fastest(self) -> Row:
+    def fastest(self) -> SpeedRow:
         return max(self.rows, key=lambda row: row.images_per_second)
 
     def __str__(self) -> str:
@@ -84,16 +84,16 @@ def contenders(artifacts: Sequence[Artifact], device: str, threads: int, max_bat
     return found
 
 
-def measure(contenders: Contenders, card: Card, batches: Sequence[int], rounds: int, threads: int) -> Table:
+def measure(contenders: Contenders, card: Card, batches: Sequence[int], rounds: int, threads: int) -> SpeedTable:
     baseline, rows = next(iter(contenders)), []
     for batch in batches:
         images = drawn_images(range(batch), card.size)
         times = race({name: partial(run, images) for name, run in contenders.items()}, rounds)
         rows += [
-            Row(name, batch, t.median * 1e3, batch / t.median, t.speed_over(times[baseline]))
+            SpeedRow(name, batch, t.median * 1e3, batch / t.median, t.speed_over(times[baseline]))
             for name, t in times.items()
         ]
-    return Table(card.name, card.trained, describe_machine(), threads, rounds, baseline, rows)
+    return SpeedTable(card.name, card.trained, describe_machine(), threads, rounds, baseline, rows)
 
 
 def describe_machine() -> str:

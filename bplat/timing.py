@@ -32,7 +32,7 @@ class Times:
         return statistics.median(self.seconds)
 
     def speed_over(self, other: "Times") -> Spread:
-        return Spread.of([theirs / ours for ours, theirs in zip(self.seconds, other.seconds, strict=True)])
+        return Spread.of([others / own for own, others in zip(self.seconds, other.seconds, strict=True)])
 
 
 def race(contenders: Mapping[str, Callable[[], object]], rounds: int, turn: float = 0.2) -> dict[str, Times]:

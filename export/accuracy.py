@@ -12,14 +12,14 @@ AGREEMENT = {"fp16": 0.99, "int8": 0.95}
 RESOLUTION = 5  # images that the allowed drop must amount to before it can be told from chance
 COLLAPSE_FROM = 5  # right answers that a class needs before losing over half of them means anything
 
-Answers = NDArray[np.int64]
+ClassIndices = NDArray[np.int64]
 
 
 def check_accuracy(
     report: Report,
-    expected: Answers,
-    found: Answers,
-    labels: Answers | None,
+    expected: ClassIndices,
+    found: ClassIndices,
+    labels: ClassIndices | None,
     classes: list[str],
     precision: Precision,
     max_drop: float,

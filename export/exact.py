@@ -19,7 +19,7 @@ PICK_BOUND = 1e-5
 
 
 @dataclass(frozen=True)
-class Answers:
+class GraphResults:
     outputs: Outputs
     picks: Picks | None
 
@@ -47,7 +47,7 @@ def check_exact(report: Report, eager: PixelModel, images: Pixels, backend: Back
     report.notes.append(f"largest free difference: {abs(found - expected).max():.2g}")
 
 
-def answers_of(backend: Backend, images: Pixels, batch: int, with_picks: bool = False) -> Answers:
+def answers_of(backend: Backend, images: Pixels, batch: int, with_picks: bool = False) -> GraphResults:
     outputs, picks, starts = [], [], range(0, len(images), batch)
     for start in track(starts, f"{backend.precision}, batch {batch}", len(starts), log=True):
         if with_picks and isinstance(backend, CpuSession) and backend.gives_picks:
@@ -56,7 +56,7 @@ def answers_of(backend: Backend, images: Pixels, batch: int, with_picks: bool = 
         else:
             found = backend.run(images[start : start + batch])
         outputs.append(found)
-    return Answers(Outputs.join(outputs), np.concatenate(picks) if picks else None)
+    return GraphResults(Outputs.join(outputs), np.concatenate(picks) if picks else None)
 
 
 def relative_distances(found: NDArray[np.float32], expected: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -73,7 +73,7 @@ def _check_free(report: Report, level: str, eager: Outputs, chosen: NDArray[np.i
 
 
 def _check_pinned(
-    report: Report, level: str, reference: EagerReference, chosen: NDArray[np.int64], answers: Answers
+    report: Report, level: str, reference: EagerReference, chosen: NDArray[np.int64], answers: GraphResults
 ) -> None:
     if answers.picks is None:
         return

@@ -13,7 +13,7 @@ from bplat.errors import ImageError
 from bplat.images.fit import to_input
 from bplat.parallel import batched, map_ahead
 
-Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 
 
 def files_under(paths: Iterable[Path]) -> Iterator[str]:
@@ -22,8 +22,8 @@ def files_under(paths: Iterable[Path]) -> Iterator[str]:
 
 
 def classify_files(
-    classify: Callable[[NDArray[np.uint8]], Iterable[Answer]], card: Card, files: Iterable[str]
-) -> Iterator[tuple[str, Answer | str]]:
+    classify: Callable[[NDArray[np.uint8]], Iterable[Result]], card: Card, files: Iterable[str]
+) -> Iterator[tuple[str, Result | str]]:
     """Each file in order, with its answer or the reason that it has none."""
 
     def read(file: str) -> tuple[str, NDArray[np.uint8] | str]:

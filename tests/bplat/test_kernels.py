@@ -134,10 +134,10 @@ def test_weights_that_could_saturate_or_have_an_odd_shape_are_not_packed():
 def test_our_int8_product_gives_the_logits_of_onnx_runtimes_own(library, monkeypatch):
     images = bundled_crops(16, 32)
     artifact, logits = to_graph(*lively("n", depth=2, width=64), "int8", calibration=images), {}
-    for ours in (False, True):
-        monkeypatch.setattr(kernels, "multiply_bytes_faster", lambda ours=ours: ours)
-        assert operators(for_cpu(artifact)[0]).count("Linear") == 10 * ours
-        logits[ours] = CpuSession(artifact, BackendOptions("cpu", 2)).run(images).logits
+    for use_kernels in (False, True):
+        monkeypatch.setattr(kernels, "multiply_bytes_faster", lambda use_kernels=use_kernels: use_kernels)
+        assert operators(for_cpu(artifact)[0]).count("Linear") == 10 * use_kernels
+        logits[use_kernels] = CpuSession(artifact, BackendOptions("cpu", 2)).run(images).logits
     assert np.median(abs(logits[True] - logits[False]).max(1)) < 1e-5  # a rare value rounds to the next step
 
 

@@ -91,3 +91,23 @@ def test_calibration_and_the_gate_share_no_image_and_use_no_test_image(bundled, 
     pictures = for_reduced_precision(open_dataset("data"), card)
     assert set(pictures.calibration.mean((1, 2)).argmax(1)) == {0}
     assert pictures.photographs.mean((1, 2)).argmax(1).tolist() == pictures.labels.tolist() == [1] * 6
+
+
+@pytest.mark.parametrize(
+    ("backend", "precision"),
+    [
+        ("onnxruntime", "fp32"),
+        ("onnxruntime", "fp16"),
+        ("onnxruntime", "int8"),
+        ("openvino", "fp32"),
+        ("openvino", "int8"),
+    ],
+)
+def test_every_backend_and_precision_marks_the_images_that_eager_finds_unfamiliar(
+    bundled, eager, int8, backend, precision
+):
+    artifact = int8 if precision == "int8" else to_graph(*bundled, precision)
+    model, images = LoadedModel(artifact, backend=backend, device="cpu", threads=1), bundled_crops(64, 32)
+    expected = np.array([answer.unfamiliar for answer in eager.classify_many(images)])
+    assert 0.15 < expected.mean() < 0.85  # so that neither constant answer could pass
+    assert (model.unfamiliar(model.run(images)) == expected).mean() >= 0.9
