@@ -62,7 +62,7 @@ def for_reduced_precision(dataset: Dataset, card: Card) -> Pictures:
         raise BplatError(f"{dataset.name} has no training images, and test images must not choose a precision")
     rest = _shuffled(rest)
     count = min(CALIBRATION_IMAGES, len(rest) // 2)
-    unseen = splits.get("val") or held
+    unseen = for_scoring(dataset, card, "val").samples if "val" in splits else held
     samples = _shuffled(unseen) if unseen else rest[count:]
     pixels, labels = _read(samples[:MOST_SCORED], card)
     known = card.trained and set(labels) <= set(card.classes)

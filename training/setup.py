@@ -15,7 +15,7 @@ from bplat.errors import BplatError, first_line
 from bplat.families import family_of
 from bplat.model.checkpoint import build_model, load_checkpoint
 from bplat.model.hub import Source, load_pretrained
-from bplat.progress import note, warn
+from bplat.progress import note, short_list, warn
 from bplat.training.batches import reseed
 from bplat.training.finetune import carry_over
 from bplat.training.options import Options
@@ -80,7 +80,10 @@ def resumed_run(data: str, options: Options, card: Card) -> Setup:
     if card.training.labels_hash is None:
         dataset = as_first_read(dataset, card)
     if dataset.classes != card.classes:
-        raise BplatError(f"cannot resume: {data} no longer has the classes that the run began with")
+        raise BplatError(
+            f"cannot resume: {data} no longer has the classes that the run began with ({short_list(card.classes)}), "
+            f"but {short_list(dataset.classes)}. If those are right, start again with --overwrite"
+        )
     teacher = Teacher.load(options.teacher, card.classes) if options.teacher else None
     if teacher and teacher.card.version != card.training.teacher:
         raise BplatError(f"cannot resume: {options.teacher} is not the teacher that the run began with")
