@@ -34,7 +34,7 @@ class WorkerPlan:
 
 
 @dataclass(frozen=True)
-class Report:
+class WorkerReport:
     """What a worker tells the supervisor when it is ready, and after each reload."""
 
     artifacts: dict[str, str]  # by the model's name
@@ -114,7 +114,7 @@ class _WorkerServer(Server):
 
     def _report(self) -> None:
         artifacts = {name: model.loaded.artifact_id for name, model in self.service.models.items()}
-        self._reports.send(Report(artifacts, describe(self.service), self._max_workers))
+        self._reports.send(WorkerReport(artifacts, describe(self.service), self._max_workers))
 
     def _adopt_connections(self) -> None:
         loop = asyncio.get_running_loop()

@@ -7,7 +7,7 @@ import socket
 import sys
 from collections.abc import Callable
 
-from bplat.serve.worker import Report, WorkerPlan, run_worker
+from bplat.serve.worker import WorkerPlan, WorkerReport, run_worker
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -17,7 +17,7 @@ class WorkerProcess:
 
     def __init__(self, plan: WorkerPlan, close_inherited: Callable[[], None]) -> None:
         self.index = plan.index
-        self.report: Report | None = None  # None until it is ready
+        self.report: WorkerReport | None = None  # None until it is ready
         self.failure: Exception | None = None  # why it did not start
         self._connections, connections = socket.socketpair()
         self._connections.setblocking(False)
@@ -44,7 +44,7 @@ class WorkerProcess:
             message = self.reports.recv()
         except (EOFError, OSError):
             return False
-        if isinstance(message, Report):
+        if isinstance(message, WorkerReport):
             self.report = message
         else:
             self.failure = message

@@ -13,7 +13,7 @@ from bplat.machine import usable_cores
 from bplat.serve.limits import SharedLimits
 from bplat.serve.logs import log
 from bplat.serve.settings import Settings
-from bplat.serve.worker import Report, WorkerPlan
+from bplat.serve.worker import WorkerPlan, WorkerReport
 from bplat.serve.worker_process import WorkerProcess
 
 LONGEST_RETRY_SECONDS = 30
@@ -29,7 +29,7 @@ class Workers:
         self.started = False  # whether all have been ready
         self._settings, self._limits, self._folder, self._close_inherited = settings, limits, folder, close_inherited
         self._due = {0: 0.0}  # when to start each missing worker, on time.monotonic's clock
-        self._first_report: Report | None = None
+        self._first_report: WorkerReport | None = None
         self._retry_seconds = 1
 
     def start_due(self) -> None:
@@ -77,7 +77,7 @@ class Workers:
         self._due[worker.index] = time.monotonic() + self._retry_seconds
         self._retry_seconds = min(2 * self._retry_seconds, LONGEST_RETRY_SECONDS)
 
-    def _after_first(self, worker: WorkerProcess, report: Report) -> None:
+    def _after_first(self, worker: WorkerProcess, report: WorkerReport) -> None:
         self._first_report = report
         # Later workers are told the names, in case a file with another name in its card is rolled out.
         named = zip(self._settings.models, report.artifacts, strict=True)
@@ -89,7 +89,7 @@ class Workers:
             self.remove(worker)
         self._due = dict.fromkeys(range(len(self.living), self.count), 0.0)
 
-    def _reload_any_behind(self, report: Report) -> None:
+    def _reload_any_behind(self, report: WorkerReport) -> None:
         """`report` is from the worker that read the files last."""
         behind = [other for other in self.living if other.report and other.report.artifacts != report.artifacts]
         if behind:

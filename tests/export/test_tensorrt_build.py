@@ -103,10 +103,11 @@ def test_both_attentions_of_every_fp16_block_stay_fused_in_both_profiles():
 def test_a_signal_during_a_build_ends_it_and_reaches_the_caller(monkeypatch, number, ending):
     graph = to_graph(*untrained("n", 32, **TINY)).content
     monkeypatch.setattr(Progress, "update", lambda *_, **__: signal.raise_signal(number))  # inside TensorRT's callback
-    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    handlers = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: lambda *_: sys.exit(0)}
+    before = signal.signal(number, handlers[number])  # a background job starts with SIGINT ignored
     try:
         with pytest.raises(ending):
             builder.build_plan(graph, 2, Path("timing.cache"))
     finally:
-        signal.signal(signal.SIGTERM, before)
+        signal.signal(number, before)
     assert not Path("timing.cache").exists()

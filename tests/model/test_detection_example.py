@@ -2,11 +2,14 @@ import ast
 import runpy
 from pathlib import Path
 
+import pytest
 from safetensors.torch import load_file
 
 from tests.pictures import ROOT
 
 
+# Raised inside pycocotools, whose masks predate NumPy 2's copy keyword.
+@pytest.mark.filterwarnings("ignore:__array__ implementation doesn't accept a copy keyword:DeprecationWarning")
 def test_mask_rcnn_trains_the_backbone_from_coco_files(capsys):
     runpy.run_path(ROOT / "examples/draw_shapes.py")["main"](Path("shapes"), train=12, val=2)
     train = runpy.run_path(ROOT / "examples/mask_rcnn.py")["main"]
