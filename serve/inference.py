@@ -10,10 +10,10 @@ from bplat.runtime.backend import Pixels
 from bplat.serve.context import RequestContext
 from bplat.serve.decoder import QUICK_FILE_BYTES
 from bplat.serve.errors import SlowDecodeError
-from bplat.serve.served_model import Answer, ServedModel
+from bplat.serve.served_model import ImageOutputs, ServedModel
 
 
-async def infer_one(context: RequestContext, model: ServedModel, data: bytes) -> Answer:
+async def infer_one(context: RequestContext, model: ServedModel, data: bytes) -> ImageOutputs:
     """For a small image, a hand-over between threads costs a large share of the decode, so there are few of them."""
     decoder = context.service.decoder
     if not model.loaded.decodes_in_batch_threads:

@@ -18,7 +18,7 @@ from bplat.serve.forms import Upload
 from bplat.serve.inference import decode_each, infer_one
 from bplat.serve.parameters import ClassifyParameters, ExplainParameters, P, Parameters, read_parameters
 from bplat.serve.preview import PREVIEW_SIZE, draw_preview
-from bplat.serve.served_model import Answer, ServedModel
+from bplat.serve.served_model import ImageOutputs, ServedModel
 from bplat.serve.threads import run_in
 
 router = APIRouter(responses=schemas.REFUSALS)
@@ -118,7 +118,7 @@ async def preview(request: Request) -> Response:
     return asked.reply({"image": drawn.image, "view": drawn.view})
 
 
-def _classified(answer: Answer, model: ServedModel, parameters: ClassifyParameters) -> dict[str, Any]:
+def _classified(answer: ImageOutputs, model: ServedModel, parameters: ClassifyParameters) -> dict[str, Any]:
     predictions = top_predictions(answer.logits, model.card, parameters.top_k, parameters.min_score)
     fields: dict[str, Any] = {"predictions": [vars(prediction) for prediction in predictions]}
     if answer.unfamiliar is not None:

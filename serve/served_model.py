@@ -22,7 +22,7 @@ Input = Pixels | Callable[[], Pixels]  # an image, or a decode that its batch's 
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class ImageOutputs:
     logits: Logits
     embedding: NDArray[np.float32] | None
     unfamiliar: bool | None  # None where the card cannot tell
@@ -43,17 +43,17 @@ class ServedModel:
             self.identity["trained"] = False
         self.requests = 0  # that are using it now
         self._admission = admission
-        self._batcher = Batcher[Input, Answer](self._run_batch, loaded.concurrency, max_batch, self.metrics)
+        self._batcher = Batcher[Input, ImageOutputs](self._run_batch, loaded.concurrency, max_batch, self.metrics)
 
-    async def infer(self, images: Sequence[Input], deadline: float) -> list[Answer]:
+    async def infer(self, images: Sequence[Input], deadline: float) -> list[ImageOutputs]:
         return await self._batcher.run(images, deadline)
 
-    def answers(self, outputs: Outputs) -> list[Answer]:
+    def answers(self, outputs: Outputs) -> list[ImageOutputs]:
         """One for each image of a batch."""
         absent = [None] * len(outputs.logits)
         embeddings = absent if outputs.embeddings is None else outputs.embeddings
         unfamiliar = self.loaded.unfamiliar(outputs) or absent
-        return [Answer(*row) for row in zip(outputs.logits, embeddings, unfamiliar, strict=True)]
+        return [ImageOutputs(*row) for row in zip(outputs.logits, embeddings, unfamiliar, strict=True)]
 
     def close(self) -> None:
         """Blocks while threads finish the work of callers who have left."""
@@ -62,7 +62,7 @@ class ServedModel:
         self.loaded.close()
         del self._batcher  # it refers back to this object
 
-    def _run_batch(self, inputs: list[Input]) -> list[Answer | Exception]:
+    def _run_batch(self, inputs: list[Input]) -> list[ImageOutputs | Exception]:
         results: list[Any] = [pixels_or_error(each) for each in inputs]
         decoded = [place for place, result in enumerate(results) if not isinstance(result, Exception)]
         if not decoded:
