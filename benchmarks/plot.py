@@ -17,5 +17,5 @@ if __name__ == "__main__":
     axes = figure.subplots()
     axes.barh(names, median, xerr=[below, above], color=["#1f5fbf" if "ours" in name else "#aab" for name in names])
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel("speed over eager PyTorch: S, batch 1, one thread (median and quartiles)")
+    figure.supxlabel("speed over eager PyTorch: S, batch 1, one thread (median and quartiles)", fontsize="medium")
     figure.savefig(page.with_suffix(".png"), dpi=100)
