@@ -6,8 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from bplat.cli.data import LabelColumn, PathColumn
-from bplat.cli.options import DATA_HELP, Device, Json, Threads
+from bplat.cli.options import DATA_HELP, Device, Json, LabelColumn, PathColumn, Threads
 from bplat.errors import BplatError
 from bplat.progress import note, printable
 

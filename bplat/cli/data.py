@@ -1,21 +1,14 @@
-"""`bplat data`, and the options with which every command reads a table."""
+"""`bplat data`."""
 
 import json
 from dataclasses import asdict
 from typing import Annotated
 
 from rich.cells import cell_len, set_cell_size
-from typer import Argument, Option
+from typer import Argument
 
-from bplat.cli.options import DATA_HELP, Json
+from bplat.cli.options import DATA_HELP, Json, LabelColumn, PathColumn
 from bplat.progress import printable
-
-LabelColumn = Annotated[
-    str | None, Option(metavar="NAME", help="The column of a table that holds the labels.", show_default="recognised")
-]
-PathColumn = Annotated[
-    str | None, Option(metavar="NAME", help="The column of a table that holds the images.", show_default="recognised")
-]
 
 
 def data(

@@ -7,8 +7,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from bplat.cli.data import LabelColumn, PathColumn
-from bplat.cli.options import DATA_HELP, Backend, Device, Json, Model, Threads
+from bplat.cli.options import DATA_HELP, Backend, Device, Json, LabelColumn, Model, PathColumn, Threads
 
 
 def evaluate(

@@ -7,8 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from bplat.card import Precision
-from bplat.cli.data import LabelColumn, PathColumn
-from bplat.cli.options import Backend, Device, Json, Threads, Variant
+from bplat.cli.options import Backend, Device, Json, LabelColumn, PathColumn, Threads, Variant
 from bplat.errors import BplatError
 
 Data = Annotated[str | None, Option(help="Images to check on; int8 also calibrates on their training split.")]

@@ -6,8 +6,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from bplat.progress import printable, spreadsheet_text
+from bplat.progress import printable
 from bplat.runtime.predictions import Predictions
+from bplat.spreadsheet import to_cell
 
 
 def writer(form: str, top_k: int) -> Callable[[str, Predictions | str], None]:
@@ -22,10 +23,10 @@ def writer(form: str, top_k: int) -> Callable[[str, Predictions | str], None]:
         if form == "jsonl":
             print(json.dumps(_as_json(file, best, error)))
         elif form == "csv":
-            cells = [cell for prediction in best for cell in (spreadsheet_text(prediction.label), prediction.score)]
+            cells = [cell for prediction in best for cell in (to_cell(prediction.label), prediction.score)]
             cells += [""] * (2 * top_k - len(cells))
             unfamiliar = "" if best.unfamiliar is None else json.dumps(best.unfamiliar)
-            sheet.writerow([spreadsheet_text(file), *cells, spreadsheet_text(error), unfamiliar])
+            sheet.writerow([to_cell(file), *cells, to_cell(error), unfamiliar])
         else:
             print(printable(f"{file:<40}  {f'error: {error}' if error else _summary(best)}"))
 

@@ -8,8 +8,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from bplat.card import Resize
-from bplat.cli.data import LabelColumn, PathColumn
-from bplat.cli.options import DATA_HELP, Device, Threads, Variant
+from bplat.cli.options import DATA_HELP, Device, LabelColumn, PathColumn, Threads, Variant
 
 FREEZE_HELP = "Fit only the classifier, or train every layer."
 ARCH_HELP = "A timm architecture in place of BPLAT: NAME[.TAG], hf-hub:OWNER/NAME or local-dir:FOLDER."

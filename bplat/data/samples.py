@@ -17,6 +17,7 @@ class Sample:
     file: str
     start: int = 0
     length: int = -1
+    group: str = ""  # shared by the pictures of one part, patient or video; empty if none was given
 
     def read(self) -> bytes:
         with Path(self.file).open("rb") as file:

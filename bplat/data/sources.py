@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from bplat.data.columns import Chosen
 from bplat.data.files import image_files, is_image_name, suffix_of
@@ -9,6 +10,7 @@ from bplat.data.findings import Findings, skip_warnings, to_dataset
 from bplat.data.folders import survey_folders
 from bplat.data.label_files import with_label_files
 from bplat.data.lists import read_list
+from bplat.data.reading import Reading
 from bplat.data.samples import Dataset, Sample
 from bplat.data.tables import TABLE_SUFFIXES
 from bplat.errors import BplatError
@@ -16,13 +18,14 @@ from bplat.progress import warn
 
 
 def open_dataset(
-    source: str | Path, *, need_train: bool = True, label_column: str | None = None, path_column: str | None = None
+    source: str | Path, reading: Reading | None = None, *, need_train: bool = True, **flags: Any
 ) -> Dataset:
-    """Read a data set's list of images, and print its warnings.
+    """Read a data set's list of images, and print its warnings. The fields of `reading` may be given as keywords.
 
     With `need_train` off, a reader may leave out a training split that is costly to open.
     """
-    dataset = read_dataset(source, Chosen(label_column, path_column), need_train=need_train)
+    reading = replace(reading or Reading(), **flags)
+    dataset = read_dataset(source, Chosen(reading.label_column, reading.path_column), need_train=need_train)
     for line in dataset.warnings:
         warn(line)
     return dataset
