@@ -20,9 +20,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
-from bplat.audit.duplicates import THUMBNAIL_SIZE, duplicate_groups
 from bplat.audit.features import open_network
 from bplat.audit.labels import judge_labels
+from bplat.data.duplicates import THUMBNAIL_SIZE, duplicate_groups
 from bplat.data.samples import Sample
 from bplat.data.sources import open_dataset
 from bplat.images.fit import to_input

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from bplat.card import Card
 from bplat.data.loading import load
 from bplat.data.samples import Dataset, Sample
-from bplat.data.split import for_scoring, split_by_card
+from bplat.data.seen import for_scoring, split_by_card
 from bplat.errors import BplatError
 from bplat.images.decode import as_seen, open_image
 from bplat.images.drawn import drawn_images

@@ -11,10 +11,10 @@ from torch.nn.functional import cross_entropy, linear
 
 from bplat.errors import BplatError
 from bplat.model.anatomy import output_layers
-from bplat.model.linear_head import WEIGHT_DECAYS, Head, cross_validate, fit_heads
 from bplat.model.pixels import PixelModel
 from bplat.progress import note
 from bplat.training.calibrate import Rows
+from bplat.training.linear_head import WEIGHT_DECAYS, Head, cross_validate, fit_heads
 from bplat.training.loop import predict
 from bplat.training.output_cache import OutputCache
 from bplat.training.processes import Processes

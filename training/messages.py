@@ -4,7 +4,7 @@ from bplat.card import Card
 from bplat.evaluation import Scores, with_interval
 from bplat.progress import note
 from bplat.training.recipe import Recipe
-from bplat.training.report_advice import SMALL_FOLDER, still_rising
+from bplat.training.report.advice import SMALL_FOLDER, still_rising
 from bplat.training.setup import Setup
 
 

@@ -21,8 +21,8 @@ from bplat.training.finetune import carry_over
 from bplat.training.options import Options
 from bplat.training.plan import at_size, choose_card, choose_recipe, choose_source
 from bplat.training.recipe import Recipe
-from bplat.training.splits import Split, Splits, check_classes, prepare
-from bplat.training.teacher import Teacher, taught_images
+from bplat.training.splits import Split, Splits, check_classes, prepare, taught_images
+from bplat.training.teacher import Teacher
 
 
 @dataclass(frozen=True)

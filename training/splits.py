@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
 
@@ -14,14 +14,14 @@ from bplat.card import Card, Resize
 from bplat.data.inspection import Inspection
 from bplat.data.loading import Loaded, load
 from bplat.data.samples import Dataset, Sample, fingerprint
-from bplat.data.seen import Seen
+from bplat.data.seen import Lineage, Seen, file_digests, inherit
 from bplat.data.split import hold_out, with_copies
 from bplat.errors import BplatError, ImageError
+from bplat.evaluation import Scores, class_counts, scores
 from bplat.images.decode import MAX_PIXELS, open_image
 from bplat.images.fit import to_input
 from bplat.parallel import map_ahead
 from bplat.progress import note, short_list, warn
-from bplat.training.lineage import Lineage, inherit
 
 UNLABELLED = -1
 CACHE_BYTES = 2 * 2**30  # a larger split is decoded again at each epoch
@@ -59,6 +59,16 @@ class Split:
         )
 
     @property
+    def groups(self) -> list[str]:
+        """Related pictures share one."""
+        return self.contents
+
+    def score(self, predicted: Tensor) -> Scores:
+        """`predicted` has a class for each image."""
+        classes = self.card.classes
+        return scores(class_counts(self.labels.numpy(), predicted.cpu().numpy(), len(classes)), classes)
+
+    @property
     def given_labels(self) -> Tensor:
         """Unlabelled pictures come after all the labelled ones."""
         return self.labels[self.labels != UNLABELLED]
@@ -77,6 +87,7 @@ class Splits:
     fingerprint: str
     withheld: frozenset[str]  # digests of all files that this run or an ancestor held out, here or elsewhere
     seen_before: Seen  # by the ancestors
+    warnings: Sequence[str] = ()  # those that bear on the validation score; they have been printed
 
 
 def check_classes(dataset: Dataset) -> None:
@@ -136,6 +147,28 @@ def prepare(
     if held_out:
         val = files.subset(sorted(held))
     return Splits(train, val or None, held_out, fingerprint(files.digests), withheld, lineage.seen)
+
+
+def taught_images(splits: Splits, unlabelled: list[Sample], test: list[Sample], *, oversize: float = 1.5) -> Split:
+    """The training images, then the unlabelled ones that are not copies of any held-out, test or training image.
+
+    They are kept `oversize` times as large as the student's input, so that a crop stays sharp.
+    """
+    card = replace(splits.train.card, size=round(oversize * splits.train.card.size))
+    labelled = splits.train.samples + (splits.val.samples if splits.val else [])
+    files = read_split([*labelled, *(replace(sample, label="") for sample in unlabelled)], card, "reading pictures")
+    first_unlabelled = int((files.labels != UNLABELLED).sum())
+    withheld = splits.withheld | set(file_digests(test))
+    taken = set(files.contents[:first_unlabelled])
+    taken |= {content for content, digest in zip(files.contents, files.digests, strict=True) if digest in withheld}
+    kept = []
+    for index in range(first_unlabelled, len(files)):
+        if files.contents[index] not in taken:
+            taken.add(files.contents[index])
+            kept.append(index)
+    if copies := len(files) - first_unlabelled - len(kept):
+        note(f"left out {copies} unlabelled pictures that repeat held-out, labelled or other unlabelled ones")
+    return files.subset([*range(len(splits.train)), *kept])
 
 
 def read_split(

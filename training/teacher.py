@@ -12,20 +12,17 @@ from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d
 
 from bplat.card import Card
-from bplat.data.samples import Sample
-from bplat.data.split import file_digests
 from bplat.errors import BplatError
 from bplat.model.anatomy import logits_and_map
 from bplat.model.checkpoint import load_checkpoint
-from bplat.progress import note, short_list
+from bplat.progress import short_list
 from bplat.training import augment
 from bplat.training.batches import Batches
 from bplat.training.loop import mixed_precision
 from bplat.training.output_cache import OutputCache
-from bplat.training.splits import UNLABELLED, Split, Splits, read_split
+from bplat.training.splits import UNLABELLED
 
 LARGEST_MAP = 10  # cells a side; a finer map is pooled, which bounds the cache
-OVERSIZE = 1.5  # pictures are kept this much larger than the student's input, so that a crop stays sharp
 STATISTICS_FROM = 256  # images
 
 
@@ -48,25 +45,6 @@ def map_shape(model: nn.Module, card: Card) -> tuple[int, int]:
         images = torch.zeros(1, 3, card.size, card.size, device=next(model.parameters()).device)
         _, channels, side, _ = logits_and_map(model.eval(), images)[1].shape
     return channels, side
-
-
-def taught_images(splits: Splits, unlabelled: list[Sample], test: list[Sample]) -> Split:
-    """The training images, then the unlabelled ones that are not copies of any held-out, test or training image."""
-    card = replace(splits.train.card, size=round(OVERSIZE * splits.train.card.size))
-    labelled = splits.train.samples + (splits.val.samples if splits.val else [])
-    files = read_split([*labelled, *(replace(sample, label="") for sample in unlabelled)], card, "reading pictures")
-    first_unlabelled = int((files.labels != UNLABELLED).sum())
-    withheld = splits.withheld | set(file_digests(test))
-    taken = set(files.contents[:first_unlabelled])
-    taken |= {content for content, digest in zip(files.contents, files.digests, strict=True) if digest in withheld}
-    kept = []
-    for index in range(first_unlabelled, len(files)):
-        if files.contents[index] not in taken:
-            taken.add(files.contents[index])
-            kept.append(index)
-    if copies := len(files) - first_unlabelled - len(kept):
-        note(f"left out {copies} unlabelled pictures that repeat held-out, labelled or other unlabelled ones")
-    return files.subset([*range(len(splits.train)), *kept])
 
 
 @dataclass

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from bplat.data.split import folds
 from bplat.temperature import fit_temperature
 
 FOLDS = 10
@@ -24,10 +25,10 @@ class Verdicts:
 def judge_labels(features: Features, labels: Indices, groups: Indices) -> Verdicts:
     """Images of one group stay in one fold, so that a copy cannot vouch for its original."""
     features = features / np.linalg.norm(features, axis=1, keepdims=True).clip(1e-12)
-    folds = _folds(labels, groups)
+    fold_of = folds(labels.tolist(), groups.tolist(), FOLDS)
     rivals, leads = np.zeros(len(labels), np.int64), np.full(len(labels), np.nan)
-    for fold in np.unique(folds):
-        judged, others = np.flatnonzero(folds == fold), folds != fold
+    for fold in np.unique(fold_of):
+        judged, others = np.flatnonzero(fold_of == fold), fold_of != fold
         if len(np.unique(labels[others])) < 2:
             continue
         weights, biases = _discriminant(features[others], labels[others], labels.max() + 1)
@@ -40,14 +41,6 @@ def judge_labels(features: Features, labels: Indices, groups: Indices) -> Verdic
             leads[chunk] = logits.max(1) - label_logits
     leads[~np.isfinite(leads)] = np.nan  # the only image of its class has nothing to be compared with
     return Verdicts(rivals, _probabilities(leads))
-
-
-def _folds(labels: Indices, groups: Indices) -> Indices:
-    """Each class's groups are dealt out in turn."""
-    fold_of: dict[int, int] = {}
-    for group in groups[np.argsort(labels, kind="stable")].tolist():
-        fold_of.setdefault(group, len(fold_of) % FOLDS)
-    return np.array([fold_of[group] for group in groups.tolist()])
 
 
 def _discriminant(features: Features, labels: Indices, classes: int) -> tuple[Features, Features]:

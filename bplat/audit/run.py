@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from bplat.audit.duplicates import THUMBNAIL_SIZE, duplicate_groups
 from bplat.audit.features import open_network
 from bplat.audit.labels import judge_labels
+from bplat.data.duplicates import THUMBNAIL_SIZE, duplicate_groups
 from bplat.data.inspection import Inspection
 from bplat.data.names import ordered
 from bplat.data.samples import Dataset, Sample

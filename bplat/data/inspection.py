@@ -7,7 +7,7 @@ from bplat.card import Resize
 from bplat.data.findings import count_of, skip_warnings
 from bplat.data.loading import Loaded, Unreadable, try_loading
 from bplat.data.samples import Dataset, Sample
-from bplat.data.split import file_digests
+from bplat.data.seen import file_digests
 from bplat.errors import ImageTooLargeError, UnsupportedImageError
 from bplat.images.fit import PADDING
 from bplat.progress import warn

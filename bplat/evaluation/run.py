@@ -9,8 +9,8 @@ import numpy as np
 from bplat.card import Card
 from bplat.data.loading import load
 from bplat.data.samples import Sample
+from bplat.data.seen import for_scoring
 from bplat.data.sources import open_dataset
-from bplat.data.split import for_scoring
 from bplat.errors import BplatError
 from bplat.evaluation.answers import Answer, answer_for, write_mistakes
 from bplat.evaluation.summary import Evaluation, summarise

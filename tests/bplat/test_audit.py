@@ -9,8 +9,8 @@ import pytest
 from PIL import Image, ImageEnhance, ImageOps
 
 from bplat import pretrained
-from bplat.audit.duplicates import THUMBNAIL_SIZE, duplicate_groups
 from bplat.audit.labels import judge_labels
+from bplat.data.duplicates import THUMBNAIL_SIZE, duplicate_groups
 from bplat.images.drawn import drawn_images
 from bplat.images.fit import to_input
 from bplat.model import hub

@@ -12,7 +12,7 @@ from bplat.data.samples import Sample
 from bplat.evaluation.answers import Answer
 from bplat.evaluation.summary import summarise
 from bplat.training.report import write_run_report
-from bplat.training.report_advice import advice, still_rising
+from bplat.training.report.advice import advice, still_rising
 from tests.pictures import drawn_png
 
 pytest_plugins = ["tests.browser"]

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from bplat.card import Card
 from bplat.model.pixels import PixelModel
 from bplat.model.routing import Router
-from bplat.training.report_advice import History
+from bplat.training.report.advice import History
 
 CURVES = {"loss": "Training loss", "val_top1": "Validation top-1", "lr": "Learning rate at the epoch's end"}
 GREY, BLUE = "#7d8796", "#3b82f6"  # both can be read on a light page and on a dark one

@@ -1,9 +1,10 @@
-"""A run's one-page HTML report and its list of mistakes, about the checkpoint that it kept."""
+"""What goes into the report's template, page.html."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import numpy as np
@@ -17,8 +18,8 @@ from bplat.evaluation.accuracy import with_interval
 from bplat.evaluation.answers import Answer, answer_for, mistakes_among, write_mistakes
 from bplat.evaluation.summary import summarise
 from bplat.files import write_atomically
-from bplat.training import report_figures as figures
-from bplat.training.report_advice import History, advice
+from bplat.training.report import figures
+from bplat.training.report.advice import History, advice
 
 MISTAKES_FILE = "mistakes.csv"
 MISTAKES_SHOWN = 24
@@ -43,6 +44,10 @@ def write_run_report(
     *,
     validated: bool,
     augmented: NDArray[np.uint8] | None = None,
+    groups: Sequence[str] | None = None,
+    warnings: Sequence[str] = (),
+    data: str = "PATH",
+    options: Mapping[str, Any] | None = None,
 ) -> None:
     """`logits` has a row for each of `samples`, which are validation images if `validated`, else training images."""
     answers = [answer_for(sample, row, card) for sample, row in zip(samples, logits, strict=True)]
@@ -54,7 +59,7 @@ def write_run_report(
 
     shown = {mistake.sample: mistake for mistake in mistakes_among(answers)[:MISTAKES_SHOWN]}
     spread = samples[:: max(1, len(samples) // USAGE_IMAGES)]
-    template = jinja2.Template(Path(__file__).with_name("report.html").read_text("utf-8"), autoescape=True)
+    template = jinja2.Template(Path(__file__).with_name("page.html").read_text("utf-8"), autoescape=True)
     page = template.render(
         card=card,
         result=result,

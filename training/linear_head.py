@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from bplat.data.split import folds
+
 WEIGHT_DECAYS = (1.0, 1e-1, 1e-2, 1e-3, 1e-4)  # strongest first, since each fit starts from the one before
 FOLDS = 5
 ITERATIONS = 100
@@ -56,10 +58,10 @@ def cross_validate(
     features: Tensor, labels: Tensor, classes: int, groups: Sequence[str], balance: bool = True, smoothing: float = 0.0
 ) -> CrossValidation:
     """The weight decay with the least out-of-fold loss. Images with equal `groups` share a fold."""
-    folds = _folds(labels, groups)
+    fold_of = torch.from_numpy(folds(labels.tolist(), groups, FOLDS)).to(labels.device)
     predicted = features.new_zeros(len(WEIGHT_DECAYS), len(labels), classes)
-    for fold in folds.unique():
-        inside = folds == fold
+    for fold in fold_of.unique():
+        inside = fold_of == fold
         if not inside.all():
             heads = fit_heads(features[~inside], labels[~inside], classes, WEIGHT_DECAYS, balance, smoothing)
             predicted[:, inside] = torch.stack([head(features[inside]) for head in heads])
@@ -68,14 +70,6 @@ def cross_validate(
     losses = torch.stack([_loss(rows, labels, shares, smoothing) for rows in predicted])
     best = int(losses.argmin())
     return CrossValidation(WEIGHT_DECAYS[best], predicted[best])
-
-
-def _folds(labels: Tensor, groups: Sequence[str]) -> Tensor:
-    """Each class's groups are dealt out in turn."""
-    fold_of: dict[str, int] = {}
-    for _, group in sorted(zip(labels.tolist(), groups, strict=True)):
-        fold_of.setdefault(group, len(fold_of) % FOLDS)
-    return torch.tensor([fold_of[group] for group in groups], device=labels.device)
 
 
 def _shares(labels: Tensor, balance: bool) -> Tensor:
