@@ -1,4 +1,4 @@
-"""Files that commit 9955a60 wrote, with the answers that it gave. Never write them again."""
+"""Files that commit 9955a60 wrote, and in 0.2.0/ commit 8cb1a09, with the answers that they gave. Never rewrite them."""
 
 import hashlib
 import json
@@ -14,6 +14,7 @@ from tests.pictures import CAT
 
 HERE = Path(__file__).parent
 ANSWERS = json.loads((HERE / "answers.json").read_text())
+ANSWERS |= {f"0.2.0/{name}": answers for name, answers in json.loads((HERE / "0.2.0/answers.json").read_text()).items()}
 
 
 @pytest.mark.parametrize("name", ANSWERS)
