@@ -31,6 +31,7 @@ class Training:
     seen: str | None = None  # the images that these weights, their ancestors or their teacher trained on, if known
     teacher: str | None = None
     labels_hash: str | None = None  # of which file has which label, so that a resumed run notices a change
+    groups: int | None = None  # of related pictures among the training images; None if the run did not look for them
 
 
 @dataclass(frozen=True)
