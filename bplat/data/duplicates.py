@@ -1,58 +1,137 @@
-"""Pictures that are copies of one another, though resized, recompressed, brightened, mirrored or trimmed.
+"""Near-duplicates: shots of one scene, and copies that were resized, recompressed, brightened, mirrored or trimmed.
 
-They are compared by the edges in their thumbnails. A network's features would also match different pictures of one
-kind of thing, which is what they are for.
+Pictures are compared by the edges in their thumbnails. A network's features would also match different pictures of one
+kind of thing, which is what they are for. Three things keep apart pictures that share only a frame or a background:
+a faint edge counts as much as a strong one, what the whole set has in common is taken away, and a match must stand
+out from a picture's ordinary neighbours.
 """
 
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
+
+from bplat.data.samples import digest
 
 THUMBNAIL_SIZE = 32
-# Every pair is compared in grey on the coarse grid, and the likeliest pairs again in colour on the fine one.
-COARSE_GRID, COARSE_LIKENESS = 8, 0.9
-FINE_GRID, FINE_LIKENESS = 16, 0.93
-MOST_CANDIDATES = 16  # for each picture in each view
+TO_YCBCR = np.array([[0.3, 0.59, 0.11], [-0.17, -0.33, 0.5], [0.5, -0.42, -0.08]], np.float32)
+LUMA_GRID, CHROMA_GRID = 20, 10  # cells a side
+NOISE = 2.0  # levels of 255; a smaller step between cells is hardly an edge
+FEWEST_EDGES = 16  # a picture with fewer is nearly blank, and matches only its exact copies
+WIDTH = 256  # of a descriptor
 # The central share of each side that a copy may have kept. Negative is mirrored.
 VIEWS = (1.0, -1.0, 0.95, 0.9, 0.85, 0.8)
-COMPARED_AT_ONCE = 2**23  # pairs
 
-Thumbnails = NDArray[np.uint8]  # [images, THUMBNAIL_SIZE, THUMBNAIL_SIZE, 3]
+SURE_COSINE = 0.9  # always a match
+DISTANCE_RATIO = 0.3  # a lower cosine matches if it is this much nearer than the picture's ordinary neighbours
+NEIGHBOUR_SHARE, FEWEST_NEIGHBOURS = 0.05, 10  # the ordinary ones begin past this many of the nearest
+
+TREES = 12  # for each view
+LEAF = 512  # pictures that are compared with one another
+
+Thumbnails = NDArray[np.uint8]  # [pictures, THUMBNAIL_SIZE, THUMBNAIL_SIZE, 3]
+Descriptors = NDArray[np.float32]  # [pictures, WIDTH]
+Indices = NDArray[np.int64]
 
 
-def duplicate_groups(thumbnails: Thumbnails) -> NDArray[np.int64]:
-    """A number for each picture, which it shares with its copies."""
-    first_seen: dict[bytes, int] = {}
-    groups = np.array([first_seen.setdefault(picture.tobytes(), index) for index, picture in enumerate(thumbnails)])
-    grey = thumbnails.mean(3, np.float32, keepdims=True).astype(np.uint8)
-    whole = _edges(grey, COARSE_GRID, 1.0)
-    step = max(1, COMPARED_AT_ONCE // len(grey))
+def thumbnail(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """From a model's input, so that no file is decoded twice."""
+    return np.asarray(Image.fromarray(pixels).resize((THUMBNAIL_SIZE, THUMBNAIL_SIZE), Image.Resampling.BICUBIC))
+
+
+def duplicate_groups(thumbnails: Thumbnails) -> Indices:
+    """For each picture, the index of the first among it and its near-duplicates.
+
+    The time is linear in the number of pictures, since only those in one leaf of a random tree are compared. Each
+    tree joins a picture to its best match outside its group, so the trees that follow complete the group.
+    """
+    everything, random = np.arange(len(thumbnails)), np.random.default_rng(0)
+    groups = joined(everything, [digest(picture.tobytes()) for picture in thumbnails])
+    if len(thumbnails) < 2:
+        return groups
+    originals = _descriptors(thumbnails, 1.0)
+    sample = originals[random.permutation(len(originals))[:LEAF]]
     for view in VIEWS:
-        for start in range(0, len(grey), step):
-            likeness = _edges(grey[start : start + step], COARSE_GRID, view) @ whole.T
-            likeness[groups[start : start + step, None] == groups] = 0
-            for row in np.flatnonzero(likeness.max(1) >= COARSE_LIKENESS).tolist():
-                _join_copies(groups, thumbnails, start + row, view, likeness[row])
+        copies = originals if view == 1.0 else _descriptors(thumbnails, view)
+        needed = np.concatenate([_cosines_needed(chunk @ sample.T) for chunk in _chunks(copies)])
+        for _ in range(TREES):
+            pairs = []
+            for rows, columns in _leaves(copies, originals, everything, everything, random):
+                cosines = copies[rows] @ originals[columns].T
+                cosines[groups[rows, None] == groups[columns]] = 0
+                matched = cosines.max(1) >= needed[rows]
+                pairs.append([rows[matched], columns[cosines[matched].argmax(1)]])
+            groups = _union(groups, np.concatenate(pairs, 1))
     return groups
 
 
-def _join_copies(
-    groups: NDArray[np.int64], thumbnails: Thumbnails, index: int, view: float, likeness: NDArray[np.float32]
-) -> None:
-    candidates = np.flatnonzero((likeness >= COARSE_LIKENESS) & (groups != groups[index]))
-    candidates = candidates[np.argsort(-likeness[candidates])[:MOST_CANDIDATES]]
-    if len(candidates):
-        fine = _edges(thumbnails[candidates], FINE_GRID, 1.0) @ _edges(thumbnails[[index]], FINE_GRID, view)[0]
-        groups[np.isin(groups, groups[candidates[fine >= FINE_LIKENESS]])] = groups[index]
+def joined(groups: Indices, names: Sequence[object]) -> Indices:
+    """`groups`, with the pictures that have the same name joined too. An empty name joins nothing."""
+    first: dict[object, int] = {}
+    namesakes = [first.setdefault(name, index) if name else index for index, name in enumerate(names)]
+    return _union(groups, np.array([range(len(names)), namesakes], np.int64))
 
 
-def _edges(pictures: Thumbnails, grid: int, view: float) -> NDArray[np.float32]:
-    """The differences between neighbouring cells, at unit length. A blank picture is left short, and matches none."""
-    planes = pictures.transpose(0, 3, 1, 2).astype(np.float32)
-    cells = _resampling(grid, abs(view)) @ planes @ _resampling(grid, view).T
-    edges = np.concatenate([np.diff(cells, axis=axis).reshape(len(cells), -1) for axis in (2, 3)], 1)
-    return edges / np.maximum(np.linalg.norm(edges, axis=1, keepdims=True), np.sqrt(edges.shape[1], dtype=np.float32))
+def _descriptors(thumbnails: Thumbnails, view: float) -> Descriptors:
+    """Of unit length, unless the picture is nearly blank."""
+    rows = np.concatenate([_edges(chunk, view) for chunk in _chunks(thumbnails)])
+    mean = rows.mean(0)
+    direction = mean / max(np.linalg.norm(mean), 1e-6)
+    certainty = len(rows) / (len(rows) + FEWEST_NEIGHBOURS)  # what a few pictures share may be their subject
+    rows -= certainty * np.outer(rows @ direction, direction)
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(FEWEST_EDGES**0.5)
+
+
+def _edges(thumbnails: Thumbnails, view: float) -> Descriptors:
+    """The direction of the gradient in each cell. A random projection shortens the list, and keeps its cosines."""
+    planes = (thumbnails @ TO_YCBCR.T).transpose(0, 3, 1, 2)
+    directions = []
+    for channels, grid in ((planes[:, :1], LUMA_GRID), (planes[:, 1:], CHROMA_GRID)):
+        cells = _resampling(grid, abs(view)) @ channels @ _resampling(grid, view).T
+        across, down = np.diff(cells, axis=3), np.diff(cells, axis=2)
+        gradients = np.concatenate([across[:, :, 1:] + across[:, :, :-1], down[..., 1:] + down[..., :-1]], 1) / 2
+        strengths = np.sqrt(np.square(gradients).sum(1, keepdims=True) + NOISE**2)
+        directions.append((gradients / strengths).reshape(len(thumbnails), -1))
+    edges = np.concatenate(directions, 1)
+    return edges @ _projection(edges.shape[1])
+
+
+def _cosines_needed(with_sample: NDArray[np.float32]) -> NDArray[np.float32]:
+    """For each row of cosines with a sample of the set, the least that makes a match."""
+    count = with_sample.shape[1]
+    rank = min(count, max(FEWEST_NEIGHBOURS, round(NEIGHBOUR_SHARE * count)))
+    ordinary = np.partition(with_sample, -rank, axis=1)[:, -rank].clip(0)
+    return np.minimum(SURE_COSINE, 1 - DISTANCE_RATIO * (1 - ordinary))
+
+
+def _leaves(
+    copies: Descriptors, originals: Descriptors, rows: Indices, columns: Indices, random: np.random.Generator
+) -> Iterator[tuple[Indices, Indices]]:
+    """Halve the originals along a random axis until few are left. Each copy follows the half that it falls in."""
+    if len(columns) <= LEAF:
+        yield rows, columns
+        return
+    axis, half = random.integers(WIDTH), len(columns) // 2
+    columns = columns[np.argpartition(originals[columns, axis], half)]
+    below = copies[rows, axis] < originals[columns[half], axis]
+    yield from _leaves(copies, originals, rows[below], columns[:half], random)
+    yield from _leaves(copies, originals, rows[~below], columns[half:], random)
+
+
+def _union(groups: Indices, pairs: Indices) -> Indices:
+    """Union-find, on all `pairs` [2, count] at once: the later group of each pair points to the earlier."""
+    groups = groups.copy()
+    while (groups[pairs[0]] != groups[pairs[1]]).any():
+        np.minimum.at(groups, groups[pairs].max(0), groups[pairs].min(0))
+        while (groups != groups[groups]).any():
+            groups = groups[groups]
+    return groups
+
+
+def _chunks(rows: NDArray) -> list[NDArray]:
+    return np.array_split(rows, 1 + len(rows) // LEAF)
 
 
 @cache
@@ -62,3 +141,8 @@ def _resampling(grid: int, view: float) -> NDArray[np.float32]:
     pixels = (np.arange(THUMBNAIL_SIZE) + 0.5) / THUMBNAIL_SIZE - 0.5
     weights = (1 - np.abs(cells[:, None] - pixels) * grid / abs(view)).clip(0)
     return (weights / weights.sum(1, keepdims=True)).astype(np.float32)
+
+
+@cache
+def _projection(width: int) -> NDArray[np.float32]:
+    return np.random.default_rng(0).standard_normal((width, WIDTH), np.float32) / WIDTH**0.5
