@@ -86,7 +86,7 @@ def audit_dataset(
 
 def file_of(sample: Sample) -> str:
     """The path that opens the image, or its shard and row."""
-    return sample.file if sample.length < 0 else sample.name
+    return sample.name if sample.packed else sample.file
 
 
 def crosses_splits(group: list[Picture]) -> bool:

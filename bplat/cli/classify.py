@@ -21,8 +21,7 @@ def classify(
     threads: Threads = None,
 ) -> None:
     """Classify images. A bad file gets an error row, the rest go on, and the exit status is then 1."""
-    from bplat.cli.rows import writer
-    from bplat.data.walk import classify_files, files_under
+    from bplat.cli.rows import classify_files, files_under, writer
     from bplat.progress import console, track
     from bplat.runtime.loaded import load_model
 

@@ -1,8 +1,7 @@
 """`bplat data`."""
 
 import json
-from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 from rich.cells import cell_len, set_cell_size
 from typer import Argument
@@ -18,23 +17,25 @@ def data(
     path_column: PathColumn = None,
 ) -> None:
     """Say what a data set holds: its layout, classes and splits, what is skipped, and what looks wrong."""
+    from bplat.data.inspection import inspected
+    from bplat.data.sources import open_dataset
     from bplat.data.summary import layout_lines, summarise
 
-    summary = summarise(path, label_column=label_column, path_column=path_column)
+    dataset = inspected(open_dataset(path, label_column=label_column, path_column=path_column, quiet=True))
+    summary = summarise(dataset)
     if as_json:
-        print(json.dumps(asdict(summary)))
+        print(json.dumps(summary))
         return
-    for line in layout_lines(summary):
+    warnings = [f"warning: {line}" for line in dataset.warnings]
+    for line in [*layout_lines(dataset), "", *_counts(summary), "", f"skipped: {summary['skipped']:,}", *warnings]:
         print(printable(line))
 
-    splits = [split for split, count in summary.splits.items() if count]
-    rows = [(printable(name), [f"{counts[split]:,}" for split in splits]) for name, counts in summary.images.items()]
-    totals = [f"{summary.splits[split]:,}" for split in splits]
+
+def _counts(summary: dict[str, Any]) -> list[str]:
+    """A table of the images by class and split."""
+    splits = [split for split, count in summary["splits"].items() if count]
+    rows = [(printable(name), [f"{counts[split]:,}" for split in splits]) for name, counts in summary["images"].items()]
+    totals = [f"{summary['splits'][split]:,}" for split in splits]
     rows = [("class", splits), *rows, (f"all {len(rows):,}", totals)]
     width = max(cell_len(name) for name, _ in rows)
-    print()
-    for name, cells in rows:
-        print(set_cell_size(name, width) + "".join(f"{cell:>11}" for cell in cells))
-    print(f"\nskipped: {summary.skipped:,}")
-    for line in summary.warnings:
-        print(printable(f"warning: {line}"))
+    return [set_cell_size(name, width) + "".join(f"{cell:>11}" for cell in cells) for name, cells in rows]

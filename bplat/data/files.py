@@ -4,6 +4,10 @@ import mimetypes
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice
+from pathlib import Path
 
 # Files named so are given to the decoder, which goes by their content.
 IMAGE_SUFFIXES = {".apng", ".avif", ".heic", ".heif", ".hif", ".jfif", ".mpo", ".webp"} | {
@@ -19,20 +23,43 @@ CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__", "Icon\r", "LICEN
 SORTED_UP_TO = 10_000  # entries of one folder; a larger one is streamed in the file system's order
 
 
-def all_files(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Every file and dead link under `folder`, but for clutter. Links are followed, but not in circles."""
-    real = os.path.realpath(folder)
-    if real in above:
-        return
-    for entry in entries_of(folder):
-        if entry.is_dir():
-            yield from all_files(entry.path, above | {real})
-        elif entry.is_file() or entry.is_symlink():
-            yield entry.path
+@dataclass(frozen=True)
+class Folder:
+    """A folder without its clutter. Links are followed, but not in circles."""
 
+    path: Path
+    above: frozenset[Path] = frozenset()  # the real paths of the folders that led here
 
-def image_files(folder: str) -> Iterator[str]:
-    return filter(is_image_name, all_files(folder))
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @cached_property
+    def subfolders(self) -> list["Folder"]:
+        return sorted((entry for entry in self._entries() if isinstance(entry, Folder)), key=lambda folder: folder.name)
+
+    @cached_property
+    def loose_files(self) -> list[str]:
+        return [entry for entry in self._entries() if isinstance(entry, str)]
+
+    def all_files(self) -> Iterator[str]:
+        """Every file and dead link at any depth, in constant memory."""
+        for entry in self._entries():
+            yield from entry.all_files() if isinstance(entry, Folder) else [entry]
+
+    def images(self) -> Iterator[str]:
+        return filter(is_image_name, self.all_files())
+
+    def _entries(self) -> Iterator["Folder | str"]:
+        above = self.above | {self.path.resolve()}
+        with os.scandir(self.path) as listing:
+            entries = (entry for entry in listing if not entry.name.startswith(".") and entry.name not in CLUTTER)
+            first = sorted(islice(entries, SORTED_UP_TO), key=lambda entry: entry.name)
+            for entry in chain(first, entries):
+                if not entry.is_dir() and (entry.is_file() or entry.is_symlink()):
+                    yield entry.path
+                elif entry.is_dir() and Path(entry.path).resolve() not in above:
+                    yield Folder(Path(entry.path), above)
 
 
 def is_image_name(file: str) -> bool:
@@ -43,11 +70,3 @@ def is_image_name(file: str) -> bool:
 
 def suffix_of(file: str) -> str:
     return os.path.splitext(file)[1].lower()  # noqa: PTH122 - pathlib interns every name that it sees
-
-
-def entries_of(folder: str) -> Iterator[os.DirEntry[str]]:
-    with os.scandir(folder) as listing:
-        entries = (entry for entry in listing if not entry.name.startswith(".") and entry.name not in CLUTTER)
-        first = [entry for _, entry in zip(range(SORTED_UP_TO), entries, strict=False)]
-        yield from sorted(first, key=lambda entry: entry.name)
-        yield from entries

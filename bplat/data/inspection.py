@@ -1,17 +1,20 @@
 """What only the pixels show: unreadable files, copies across splits, and 16-bit images that come out black."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from bplat.card import Resize
 from bplat.data.findings import count_of, skip_warnings
-from bplat.data.loading import Loaded, Unreadable, try_loading
+from bplat.data.loading import Loaded, load, warn_of
+from bplat.data.names import ordered
 from bplat.data.samples import Dataset, Sample
 from bplat.data.seen import file_digests
-from bplat.errors import ImageTooLargeError, UnsupportedImageError
+from bplat.errors import BplatError, ImageTooLargeError, UnsupportedImageError
 from bplat.images.fit import PADDING
-from bplat.progress import warn
+from bplat.progress import short_list
 
+COMPARED_SIZE = 32  # px; pictures that are equal at this size are copies
 NEARLY_BLACK = 32  # of 255, for an image's brightest pixel; 12-bit values in a 16-bit file reach 16
 LISTED = 20  # unreadable files that get a line each; the rest are only counted
 REASONS = {
@@ -27,8 +30,7 @@ class Inspection:
     """Loads a data set's splits and takes notes on the way, so that nothing is decoded twice."""
 
     def __init__(self, *, quiet: bool = False) -> None:
-        self.counts: dict[str, Counter[str]] = {}  # of the readable images, by split and class
-        self.skipped: dict[str, list[str]] = defaultdict(list)  # the names of the others, by reason
+        self.skipped: dict[str, list[str]] = defaultdict(list)  # the names of the unreadable images, by reason
         self._lines_left = 0 if quiet else LISTED
         self._contents: dict[str, list[tuple[str, str]]] = {}  # each image's name and content, by split
         self._training_files: set[str] = set()
@@ -38,13 +40,10 @@ class Inspection:
     def load(
         self, split: str, samples: Sequence[Sample], size: int, resize: Resize, description: str
     ) -> Iterator[Loaded]:
-        self.counts[split], self._contents[split] = Counter(), []
-        for item in try_loading(samples, size, resize, description):
-            if isinstance(item, Loaded):
-                self._note(split, item, resize)
-                yield item
-            else:
-                self._skip(item)
+        self._contents[split] = []
+        for item in load(samples, size, resize, description, self._skip):
+            self._note(split, item, resize)
+            yield item
 
     def warnings(self, dataset: Dataset) -> list[str]:
         """A split that was not loaded is compared with the training images by its files' bytes."""
@@ -60,7 +59,6 @@ class Inspection:
         return lines
 
     def _note(self, split: str, item: Loaded, resize: Resize) -> None:
-        self.counts[split][item.sample.label] += 1
         self._contents[split].append((item.sample.name, item.content))
         if split == "train":
             self._training_files.add(item.digest)
@@ -70,12 +68,12 @@ class Inspection:
             if picture.max(initial=0) <= NEARLY_BLACK:
                 self._dark.append(item.sample.name)
 
-    def _skip(self, item: Unreadable) -> None:
-        reason = next(reason for kind, reason in REASONS.items() if isinstance(item.error, kind))
-        self.skipped[reason].append(item.sample.name)
+    def _skip(self, sample: Sample, error: Exception) -> None:
+        reason = next(reason for kind, reason in REASONS.items() if isinstance(error, kind))
+        self.skipped[reason].append(sample.name)
         if self._lines_left:
             self._lines_left -= 1
-            warn(f"skipping {item}")
+            warn_of(sample, error)
 
     def _copies(self, split: str, samples: list[Sample]) -> list[str]:
         if split in self._contents:
@@ -83,3 +81,20 @@ class Inspection:
             return [name for name, content in self._contents[split] if content in trained_on]
         digests = file_digests(samples)
         return [sample.name for sample, found in zip(samples, digests, strict=True) if found in self._training_files]
+
+
+def inspected(dataset: Dataset) -> Dataset:
+    """Decode every image once. The result holds those that can be read, and the warnings about their pixels."""
+    inspection, splits = Inspection(quiet=True), {}
+    for split, samples in dataset.splits.items():
+        loaded = inspection.load(split, samples, COMPARED_SIZE, "squash", f"reading {split}")
+        splits[split] = [item.sample for item in loaded]
+    if not any(splits.values()):
+        raise BplatError(f"none of the images in {dataset.name} can be read: {inspection.warnings(dataset)[0]}")
+    warnings = dataset.warnings + inspection.warnings(dataset)
+    listed, readable = ({sample.label for sample in each.get("train", [])} for each in (dataset.splits, splits))
+    if lost := ordered(listed - readable):
+        warnings.append(f"no training image of {short_list(lost)} can be read")
+    if len(dataset.classes) == 1:
+        warnings.append(f"there is one class, {dataset.classes[0]}: a classifier needs at least two")
+    return replace(dataset, splits=splits, skipped=dataset.skipped | inspection.skipped, warnings=warnings)

@@ -1,6 +1,6 @@
 """Samples decoded in parallel. Unreadable ones are listed and skipped."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,34 +25,29 @@ class Loaded:
     deep: bool  # whether the file has more than 8 bits a channel
 
 
-@dataclass(frozen=True)
-class Unreadable:
-    sample: Sample
-    error: ImageError | OSError
-
-    def __str__(self) -> str:
-        return f"{self.sample.name}: {self.error.strerror if isinstance(self.error, OSError) else self.error}"
+def warn_of(sample: Sample, error: Exception) -> None:
+    warn(f"skipping {sample.name}: {error.strerror if isinstance(error, OSError) else error}")
 
 
-def load(samples: Sequence[Sample], size: int, resize: Resize, description: str) -> Iterator[Loaded]:
-    for result in try_loading(samples, size, resize, description):
-        if isinstance(result, Loaded):
-            yield result
-        else:
-            warn(f"skipping {result}")
-
-
-def try_loading(
-    samples: Sequence[Sample], size: int, resize: Resize, description: str
-) -> Iterator[Loaded | Unreadable]:
-    def attempt(sample: Sample) -> Loaded | Unreadable:
+def load(
+    samples: Sequence[Sample],
+    size: int,
+    resize: Resize,
+    description: str,
+    on_unreadable: Callable[[Sample, Exception], None] = warn_of,
+) -> Iterator[Loaded]:
+    def attempt(sample: Sample) -> Loaded | Exception:
         try:
             data = sample.read()
             image = open_image(data, size)
             deep = is_deep(image)
             pixels = to_input(image, size, resize)
         except (ImageError, OSError) as error:
-            return Unreadable(sample, error)
+            return error
         return Loaded(sample, pixels, digest(data), digest(pixels.tobytes()), deep)
 
-    return track(map_ahead(attempt, samples), description, len(samples))
+    for result, sample in zip(track(map_ahead(attempt, samples), description, len(samples)), samples, strict=True):
+        if isinstance(result, Loaded):
+            yield result
+        else:
+            on_unreadable(sample, result)

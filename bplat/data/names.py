@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 
 SPLITS = ("train", "val", "test")
@@ -11,6 +11,7 @@ SPLIT_WORDS = {
     **dict.fromkeys(["val", "valid", "validate", "validation", "dev"], "val"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation", "holdout"], "test"),
 }
+MISSING = {"", "na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "null", "\\n"}  # from R, pandas, Excel and SQL
 FILLER = re.compile("(dataset|set|data|split|images?|imgs?|photos|pictures|files)$")  # as in trainset or test_images
 
 
@@ -45,6 +46,17 @@ def class_name(text: str) -> str:
 def ordered(names: Iterable[str]) -> list[str]:
     """Distinct names in natural order: 2 before 10."""
     return sorted(set(names), key=lambda name: (re.sub(r"\d+", lambda run: run[0].zfill(20), name), name))
+
+
+def combined_labels(labels: Collection[str]) -> list[str]:
+    """Those that join other labels, as `cat|dog` does."""
+    known, combined = set(labels), []
+    for label in ordered(known):
+        listed = re.split(r"\s*[|;]\s*", label)
+        words = re.split(r"\s*[,+]\s*|\s+", label)  # these occur in ordinary names too, so every word must be a label
+        if (len(listed) > 1 and known & set(listed)) or (len(words) > 1 and known >= set(words)):
+            combined.append(label)
+    return combined
 
 
 def one_to_one(pairs: Iterable[tuple[object, object]]) -> bool:

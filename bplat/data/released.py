@@ -1,8 +1,9 @@
 """Resuming a run that version 0.1 began. It read fewer kinds of file and recognised fewer splits."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
+from itertools import product
 
 from bplat.card import Card
 from bplat.data.samples import Dataset, Sample, digest, fingerprint
@@ -18,29 +19,20 @@ MERGED_SPLITS = (["train"], ["train", "val"], ["train", "test"], ["train", "val"
 def as_first_read(dataset: Dataset, card: Card) -> Dataset:
     """The data set with the training images that `card`'s run began with, or unchanged if they cannot be found."""
     assert card.training
-    for merged, kept, digests in _readings(dataset, set(card.classes)):
-        if fingerprint(digests) == card.training.fingerprint and {sample.label for sample in kept} == set(card.classes):
+    examine, classes = cache(_examine), set(card.classes)
+    for merged, with_new_kinds in product(MERGED_SPLITS, (True, False)):
+        samples = [sample for split in merged for sample in dataset.splits.get(split, []) if sample.label in classes]
+        kept, digests = [], []
+        for sample, (found, is_new) in zip(samples, map_ahead(examine, samples), strict=True):
+            if found and (with_new_kinds or not is_new):
+                kept.append(sample)
+                digests.append(found)
+        if fingerprint(digests) == card.training.fingerprint and {sample.label for sample in kept} == classes:
             if merged != ["train"]:
                 warn(f"this run began with the {' and '.join(merged[1:])} images among its training images")
             others = {split: samples for split, samples in dataset.splits.items() if split not in merged}
             return replace(dataset, classes=card.classes, splits={"train": kept, **others})
     return dataset
-
-
-def _readings(dataset: Dataset, classes: set[str]) -> Iterator[tuple[list[str], list[Sample], list[str]]]:
-    """Each way in which the training images may have been chosen: their splits, themselves and their digests."""
-    digests: dict[Sample, str] = {}
-    newly_read: set[Sample] = set()
-    for merged in MERGED_SPLITS:
-        samples = [sample for split in merged for sample in dataset.splits.get(split, []) if sample.label in classes]
-        unexamined = [sample for sample in samples if sample not in digests]
-        for sample, (found, is_new) in zip(unexamined, map_ahead(_examine, unexamined), strict=True):
-            digests[sample] = found
-            if is_new:
-                newly_read.add(sample)
-        readable = [sample for sample in samples if digests[sample]]
-        for kept in (readable, [sample for sample in readable if sample not in newly_read]):
-            yield merged, kept, [digests[sample] for sample in kept]
 
 
 def _examine(sample: Sample) -> tuple[str, bool]:

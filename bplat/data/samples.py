@@ -1,28 +1,26 @@
 """What every reader produces."""
 
-import atexit
 import hashlib
 import tempfile
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """An encoded image: a whole file, or a range of one."""
+    """An encoded image."""
 
-    name: str
+    name: str  # its path within the data set, or its shard and row
     label: str
     file: str
-    start: int = 0
-    length: int = -1
     group: str = ""  # shared by the pictures of one part, patient or video; empty if none was given
+    packed: Callable[[], bytes] | None = None  # reads an image that is not a file of its own
 
     def read(self) -> bytes:
-        with Path(self.file).open("rb") as file:
-            file.seek(self.start)
-            return file.read(self.length)
+        return self.packed() if self.packed else Path(self.file).read_bytes()
 
 
 @dataclass(frozen=True)
@@ -38,17 +36,28 @@ class Dataset:
 
 
 class Spool:
-    """Images from a container with no cheap random access, copied into a temporary file instead of into memory."""
+    """A temporary file for images whose container has no cheap random access. It goes with the last of its samples."""
 
     def __init__(self) -> None:
         self._file = tempfile.NamedTemporaryFile(prefix="bplat-")  # noqa: SIM115
-        atexit.register(self._file.close)
+        self._path = Path(self._file.name)
+        weakref.finalize(self, self._file.close)
 
-    def add(self, name: str, label: str, data: bytes) -> Sample:
+    def __getstate__(self) -> dict[str, Path]:
+        """A copy in a worker process reads the file, and does not own it."""
+        return {"_path": self._path}
+
+    def add(self, data: bytes) -> Callable[[], bytes]:
+        """Store an image, and return what reads it back."""
         start = self._file.tell()
         self._file.write(data)
         self._file.flush()
-        return Sample(name, label, self._file.name, start, len(data))
+        return partial(self._read, start, len(data))
+
+    def _read(self, start: int, length: int) -> bytes:
+        with self._path.open("rb") as file:
+            file.seek(start)
+            return file.read(length)
 
 
 def digest(data: bytes) -> str:

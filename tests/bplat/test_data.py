@@ -1,5 +1,6 @@
 import json
 import pickle
+import tempfile
 import unicodedata
 from collections import Counter
 from pathlib import Path
@@ -123,3 +124,20 @@ def test_a_split_takes_the_same_share_of_each_class():
 def test_a_switch_shows_no_type_in_help(cli, command):
     text = cli(*command, "--help").out
     assert "--help" in text and "bool" not in text
+
+
+def test_the_copy_of_parquet_data_goes_with_its_last_sample(tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    pq.write_table(pa.table({"image": [drawn_png(0), drawn_png(1)], "label": ["a", "b"]}), "x.parquet")
+    sample = open_dataset("x.parquet").splits["train"][1]
+    assert pickle.loads(pickle.dumps(sample)).read() == drawn_png(1)  # as a worker process may get it
+    assert sample.read() == drawn_png(1) and len(list(scratch.iterdir())) == 1
+    del sample
+    assert not list(scratch.iterdir())
+
+
+def test_a_link_back_up_adds_no_images():
+    root = write_classes(Path("data"), {"blue": 2, "red": 3})
+    (root / "blue/up").symlink_to("..")
+    assert contents(root) == {"train": {"blue": 2, "red": 3}}

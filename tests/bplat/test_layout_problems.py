@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from bplat.card import Card, Training
-from bplat.data.inspection import Inspection
+from bplat.data.inspection import Inspection, inspected
 from bplat.data.names import split_of
 from bplat.data.released import as_first_read
 from bplat.data.samples import digest, fingerprint
@@ -136,8 +136,8 @@ def test_a_label_file_may_hold_absolute_paths():
 
 def test_a_shards_float_labels_are_whole_numbers_and_nan_is_counted():
     shard("x.parquet", label=lambda row: float(row["k"] if row["i"] else "nan"))()
-    summary = summarise("x.parquet")
-    assert (summary.classes, summary.splits["train"], summary.skipped) == (["0", "1", "2"], 18, 3)
+    summary = summarise(inspected(open_dataset("x.parquet")))
+    assert (summary["classes"], summary["splits"]["train"], summary["skipped"]) == (["0", "1", "2"], 18, 3)
 
 
 def test_the_flags_settle_the_columns(cli):

@@ -4,12 +4,12 @@ import csv
 import io
 import json
 import re
-from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
-from bplat.data.columns import Chosen, Table, title_key, titles_label, titles_path
 from bplat.data.files import IMAGE_NAME
+from bplat.data.reading import Reading
+from bplat.data.tables.columns import Table, title_key, titles_label, titles_path
 from bplat.errors import BplatError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson")
@@ -19,14 +19,10 @@ END = "\ue000"  # read after the last line: it ends up inside a cell if a quote 
 NUMBERED_LINE = re.compile(r"(.+?)\s+(-?[0-9]+)")
 NAMED_LINE = re.compile(rf"(?P<path>.+{IMAGE_NAME.pattern})\s+(?P<label>[^/\\]+)", re.IGNORECASE)
 
-
-@dataclass(frozen=True)
-class Row:
-    line: int
-    cells: list[str]
+Rows = dict[int, list[str]]  # each row's cells, by the line on which it starts
 
 
-def read_table(path: Path, chosen: Chosen) -> Table:
+def read_table(path: Path, reading: Reading) -> Table:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -37,7 +33,7 @@ def read_table(path: Path, chosen: Chosen) -> Table:
         return _json_lines(path, lines)
     if suffix == ".txt" and not _is_delimited(list(lines.values())):
         return _plain_list(path, lines)
-    return _delimited(path, text, chosen)
+    return _delimited(path, text, reading)
 
 
 def _json_lines(path: Path, lines: dict[int, str]) -> Table:
@@ -79,40 +75,36 @@ def _plain_list(path: Path, lines: dict[int, str]) -> Table:
     return Table(path, {"path": paths, "label": labels}, list(lines))
 
 
-def _delimited(path: Path, text: str, chosen: Chosen) -> Table:
-    delimiter = max(DELIMITERS, key=lambda delimiter: _fit(text, delimiter, chosen))
+def _delimited(path: Path, text: str, reading: Reading) -> Table:
+    delimiter = max(DELIMITERS, key=lambda delimiter: _fit(text, delimiter, reading))
     rows = _rows(path, text, delimiter)
-    header = _header(rows, chosen)
-    if header is None:
-        first_image = next((index for index, row in enumerate(rows[:HEADER_WITHIN]) if _names_image(row.cells)), 0)
-        titles, rows = [], rows[first_image:]
-    else:
-        titles = rows[header].cells
-        rows = [row for row in rows[header + 1 :] if row.cells != titles]  # files that were joined repeat it
-        _refuse_overflow(path, titles, rows)
+    titles, start = _header(list(rows.values()), reading)
+    # Files that were joined repeat the header.
+    rows = {line: cells for line, cells in islice(rows.items(), start, None) if cells != titles}
+    _refuse_overflow(path, titles, rows)
 
     columns: dict[str, list[object]] = {}
-    for index in range(len(titles) or max((len(row.cells) for row in rows), default=0)):
+    for index in range(len(titles) or max(map(len, rows.values()), default=0)):
         title = titles[index] if titles else str(index + 1)
-        cells: list[object] = [row.cells[index] if index < len(row.cells) else "" for row in rows]
+        cells: list[object] = [row[index] if index < len(row) else "" for row in rows.values()]
         if title:
             columns[f"{title} ({index + 1})" if title in columns else title] = cells
-    return Table(path, columns, [row.line for row in rows], has_header=bool(titles))
+    return Table(path, columns, list(rows), has_header=bool(titles))
 
 
-def _fit(text: str, delimiter: str, chosen: Chosen) -> tuple[bool, int, int]:
+def _fit(text: str, delimiter: str, reading: Reading) -> tuple[bool, int, int]:
     """How well a delimiter splits the first lines: it yields a header, then file names, then several cells."""
     lines = text.split("\n", 200)[:200]
     rows = [[cell.strip(' "') for cell in line.split(delimiter)] for line in lines if delimiter in line]
-    has_header = any(_is_header(cells, chosen) for cells in rows[:HEADER_WITHIN])
+    has_header = any(_is_header(cells, reading) for cells in rows[:HEADER_WITHIN])
     return has_header, sum(map(_names_image, rows)), len(rows)
 
 
-def _rows(path: Path, text: str, delimiter: str) -> list[Row]:
+def _rows(path: Path, text: str, delimiter: str) -> Rows:
     """The rows that are not blank. A quote that swallows the rows after it is an error."""
     reader = csv.reader(io.StringIO(f"{text}\n{END}"), delimiter=delimiter, skipinitialspace=True)
     swallowed_row = re.compile(rf"\n.*{IMAGE_NAME.pattern}", re.IGNORECASE)
-    rows: list[Row] = []
+    rows: Rows = {}
     line = 1
     try:
         for cells in reader:
@@ -123,34 +115,35 @@ def _rows(path: Path, text: str, delimiter: str) -> list[Row]:
             if cells and cells[-1].endswith(END):
                 break
             if "".join(cells).strip():
-                rows.append(Row(line, [cell.strip() for cell in cells]))
+                rows[line] = [cell.strip() for cell in cells]
             line = reader.line_num + 1
     except csv.Error:  # the quoted cell grew past the module's limit
         pass
     raise BplatError(f'{path}, line {line}: a quote (") is not closed, so it takes in the rows after it')
 
 
-def _header(rows: list[Row], chosen: Chosen) -> int | None:
-    """The row with titles that we know, or else the one just above the data."""
-    first = [row.cells for row in rows[:HEADER_WITHIN]]
+def _header(rows: list[list[str]], reading: Reading) -> tuple[list[str], int]:
+    """The titles, if any, and the first row of data. The header has titles that we know, or is just above the data."""
+    first = rows[:HEADER_WITHIN]
     for index, cells in enumerate(first):
-        if _is_header(cells, chosen):
-            return index
+        if _is_header(cells, reading):
+            return cells, index + 1
         if _names_image(cells):
-            return index - 1 if index and sum(map(bool, first[index - 1])) >= min(2, sum(map(bool, cells))) else None
+            above = first[index - 1] if index else []
+            return above if sum(map(bool, above)) >= min(2, sum(map(bool, cells))) else [], index
     # No row ends in an image's suffix, as when a contest lists ids. A title is no number or path, and does not recur.
     for index, cells in enumerate(first):
         if any(map(titles_path, cells)):
-            return index
-    below = {cell for row in rows[1:] for cell in row.cells}
-    is_data = any(cell in below or re.search(r"^[0-9]|[/\\]", cell) for cell in first[0] if cell) if first else True
-    return None if is_data else 0
+            return cells, index + 1
+    below = {cell for row in rows[1:] for cell in row}
+    is_data = not first or any(cell in below or re.search(r"^[0-9]|[/\\]", cell) for cell in first[0] if cell)
+    return ([], 0) if is_data else (first[0], 1)
 
 
-def _is_header(cells: list[str], chosen: Chosen) -> bool:
+def _is_header(cells: list[str], reading: Reading) -> bool:
     keys = set(map(title_key, cells))
-    has_path = title_key(chosen.path) in keys if chosen.path else any(map(titles_path, cells))
-    has_label = title_key(chosen.label) in keys if chosen.label else any(map(titles_label, cells))
+    has_path = title_key(reading.path_column) in keys if reading.path_column else any(map(titles_path, cells))
+    has_label = title_key(reading.label_column) in keys if reading.label_column else any(map(titles_label, cells))
     return has_path and has_label and not _names_image(cells)
 
 
@@ -158,12 +151,12 @@ def _names_image(cells: list[str]) -> bool:
     return any(found.end() == len(cell) for cell in cells for found in IMAGE_NAME.finditer(cell))
 
 
-def _refuse_overflow(path: Path, titles: list[str], rows: list[Row]) -> None:
+def _refuse_overflow(path: Path, titles: list[str], rows: Rows) -> None:
     """Cells past the last title would be lost. That matters when they continue a label."""
-    width = max(index for index, title in enumerate(titles, 1) if title)
-    for row in rows if titles_label(titles[width - 1]) else []:
-        if any(row.cells[len(titles) :]):
+    ends_with_label = titles_label(next(filter(None, reversed(titles)), ""))
+    for line, cells in rows.items():
+        if ends_with_label and any(cells[len(titles) :]):
             raise BplatError(
-                f"{path}, line {row.line}: there are more cells than titles; "
+                f"{path}, line {line}: there are more cells than titles; "
                 "put a label that holds the delimiter in quotes (multi-label data is not supported)"
             )

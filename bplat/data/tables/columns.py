@@ -1,17 +1,15 @@
 """Which of a table's columns hold the image, the label and the split. CSV, JSON Lines and Parquet share this."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bplat.data.labels import cell_text
 from bplat.data.names import is_split_name, one_to_one, split_of
+from bplat.data.reading import Reading
 from bplat.errors import BplatError
 from bplat.progress import short_list
 
 PATH_TITLE = re.compile("(image|img|photo|picture)?(file)?(path|name|id|url)?s?")
-PLAIN_PATH_TITLES = {"path", "file", "filename", "filepath", "image", "imagepath", "img"}
 # From the surest to the least sure.
 LABEL_TITLES = (
     {"label"},
@@ -25,18 +23,6 @@ YES, NO = {"1", "1.0", "true", "yes"}, {"0", "0.0", "false", "no", ""}
 
 class NoLabelsError(BplatError):
     """A table in which no column can be taken for the labels."""
-
-
-class NoImagesError(BplatError):
-    """A table in which no column names image files."""
-
-
-@dataclass(frozen=True)
-class Chosen:
-    """The titles that the user gave."""
-
-    label: str | None = None
-    path: str | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +59,14 @@ class Columns:
         return {role: title for role, title in titles.items() if title}
 
 
+def cell_text(value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, float) and value.is_integer():  # pandas stores integers so once one is missing
+        return str(int(value))
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
 def title_key(title: str) -> str:
     return re.sub(r"[\W_]", "", title.casefold())
 
@@ -85,17 +79,8 @@ def titles_label(title: str) -> bool:
     return any(title_key(title) in titles for titles in LABEL_TITLES)
 
 
-def path_candidates(table: Table, chosen: Chosen) -> list[str]:
-    """The columns that might name files, the likeliest first."""
-    if chosen.path:
-        return [table.title_like(chosen.path, "--path-column")]
-    titles = [title for title in table.columns if not titles_label(title)]
-    titles.sort(key=lambda title: (not titles_path(title), title_key(title) == "id"))  # an id may be a row number
-    return sorted(titles, key=lambda title: title_key(title) not in PLAIN_PATH_TITLES)
-
-
-def choose_columns(table: Table, path: str, chosen: Chosen) -> Columns:
-    label = table.title_like(chosen.label, "--label-column") if chosen.label else None
+def choose_columns(table: Table, path: str, reading: Reading) -> Columns:
+    label = table.title_like(reading.label_column, "--label-column") if reading.label_column else None
     others = [title for title in table.columns if title not in (path, label)]
     split = _split_column(table, others, has_label=bool(label) or any(map(titles_label, others)))
     warnings = _split_warnings(table, others, split)
@@ -123,12 +108,12 @@ def choose_columns(table: Table, path: str, chosen: Chosen) -> Columns:
     return Columns([label], split, guessed=not titled, warnings=warnings)
 
 
-def split_reader(table: Table, title: str) -> Callable[[str], str | None]:
-    """How a cell of the split column names its split. A column such as `is_valid` holds true and false."""
-    named = _flagged_split(table, title)
-    if not named:
-        return split_of
-    return lambda cell: named if cell.lower() in YES else "test" if named == "train" else "train"
+def splits_in(table: Table, title: str) -> list[str | None]:
+    """The split that each cell names. A column such as `is_valid` holds true and false."""
+    if named := _flagged_split(table, title):
+        other = "test" if named == "train" else "train"
+        return [named if cell.lower() in YES else other for cell in table.texts(title)]
+    return [split_of(cell) for cell in table.texts(title)]
 
 
 def _likeliest_label(table: Table, candidates: list[str]) -> tuple[str, list[str]]:

@@ -1,0 +1,1 @@
+"""One reader for each way of keeping a data set. Each returns `Findings`."""
