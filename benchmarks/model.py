@@ -13,10 +13,10 @@ import typer
 from bplat import benchmark
 from bplat.card import Export
 from bplat.export.exporter import to_graph, with_card
-from bplat.export.pictures import bundled_crops
 from bplat.export.traced import traced_graph
 from bplat.export.weights import untrained
 from bplat.model.pixels import PixelModel
+from bplat.photos import bundled_crops
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import BackendOptions, Pixels
 from bplat.runtime.loaded import LoadedModel

@@ -2,7 +2,6 @@
 
 import random
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +11,8 @@ from bplat.data.loading import load
 from bplat.data.samples import Dataset, Sample
 from bplat.data.seen import for_scoring, split_by_card
 from bplat.errors import BplatError
-from bplat.images.decode import as_seen, open_image
 from bplat.images.drawn import drawn_images
-from bplat.images.fit import fit
+from bplat.photos import bundled_crops
 from bplat.runtime.backend import Pixels
 
 CALIBRATION_IMAGES = 256
@@ -35,18 +33,6 @@ def flat_images(count: int, size: int) -> Pixels:
     return np.concatenate([plain, drawn_images(range(100, 100 + 2 * count, 2), size)])[:count]
 
 
-def bundled_crops(count: int, size: int) -> Pixels:
-    files = sorted(Path(__file__).with_name("photos").glob("*.jpg"))
-    photos = [as_seen(open_image(file.read_bytes(), 1024), 1024) for file in files]
-    generator, crops = random.Random(0), []
-    for index in range(count):
-        photo = photos[index % len(photos)]
-        side = generator.randint(min(photo.size) // 3, min(photo.size))
-        left, top = (generator.randint(0, extent - side) for extent in photo.size)
-        crops.append(fit(photo.crop((left, top, left + side, top + side)), size, "squash"))
-    return np.stack(crops)
-
-
 def for_parity(dataset: Dataset | None, card: Card, count: int) -> Pictures:
     if dataset is None:
         return Pictures("crops of the bundled photographs", bundled_crops(count, card.size))
@@ -57,7 +43,7 @@ def for_parity(dataset: Dataset | None, card: Card, count: int) -> Pictures:
 def for_reduced_precision(dataset: Dataset, card: Card) -> Pictures:
     """Calibration images come from training. The gate gets others, and never test images: it decides what ships."""
     splits = dataset.splits
-    held, rest, _ = split_by_card(splits.get("train", []), card)
+    held, rest = split_by_card(splits.get("train", []), card)
     if len(rest) < 2:
         raise BplatError(f"{dataset.name} has no training images, and test images must not choose a precision")
     rest = _shuffled(rest)

@@ -9,10 +9,10 @@ from torch import nn
 from bplat import pretrained
 from bplat.card import Card
 from bplat.errors import BplatError
-from bplat.export.pictures import bundled_crops
 from bplat.families import family_of
 from bplat.model.checkpoint import build_model, load_checkpoint, seal, serialise
 from bplat.model.pixels import PixelModel
+from bplat.photos import bundled_crops
 from bplat.progress import note, warn
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.selftest import check_answers

@@ -8,9 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from bplat.card import Card
-from bplat.familiarity import fit_familiarity
+from bplat.card import Card, Familiarity
+from bplat.familiarity import Detector, fit_familiarity
+from bplat.images.drawn import drawn_images
 from bplat.model.pixels import PixelModel
+from bplat.photos import bundled_crops
 from bplat.progress import note, track
 from bplat.temperature import fit_temperature
 from bplat.training.splits import Split, Splits
@@ -20,13 +22,14 @@ MOST_HELD_OUT = 5000
 TRAINING_IMAGES = 4000  # shared equally between the classes
 FEWEST_OF_A_CLASS = 10  # training images, however many classes there are
 BATCH = 64
+LEAST_CAUGHT = 0.5  # of unrelated pictures, for a model to claim that it can tell them
 
 Rows = NDArray[np.float32]
 OutputsOf = Callable[[Split, Tensor], tuple[Rows, Rows]]  # the logits and embeddings of a split's images, by index
 
 
-def calibrated(model: nn.Module, card: Card, splits: Splits, known: OutputsOf | None = None) -> Card:
-    """The card with a temperature and a familiarity for these weights. `known` spares running the model again."""
+def calibrated(model: nn.Module, card: Card, splits: Splits, outputs_of: OutputsOf | None = None) -> Card:
+    """The card with a temperature for these weights, and with a familiarity if that is shown to work."""
     held_out = splits.val
     if held_out is None or len(held_out) < FEWEST_HELD_OUT:
         note(
@@ -35,17 +38,38 @@ def calibrated(model: nn.Module, card: Card, splits: Splits, known: OutputsOf | 
         )
         return replace(card, temperature=None, familiarity=None)
 
-    outputs_of = known or _running(PixelModel(model.eval(), card))
+    network = PixelModel(model.eval(), card)
+    outputs_of = outputs_of or _running(network)
     held = torch.linspace(0, len(held_out) - 1, min(len(held_out), MOST_HELD_OUT)).round().long()
     logits, held_embeddings = zip(*(outputs_of(held_out, batch) for batch in held.split(BATCH)), strict=True)
+    temperature = fit_temperature(np.concatenate(logits), held_out.labels[held].numpy())
+    card = replace(card, temperature=temperature, familiarity=None)
+    if len(set(held_out.groups)) < FEWEST_HELD_OUT:
+        note(f"with under {FEWEST_HELD_OUT} groups of validation images, the model cannot mark a picture as unfamiliar")
+        return card
+
     trained = _sample_of_each_class(splits.train.labels, len(card.classes))
     batches = trained.split(BATCH)
     embeddings = [outputs_of(splits.train, batch)[1] for batch in track(batches, "calibrating", len(batches))]
-
-    temperature = fit_temperature(np.concatenate(logits), held_out.labels[held].numpy())
     labels = splits.train.labels[trained].numpy()
     familiarity = fit_familiarity(np.concatenate(embeddings), labels, np.concatenate(held_embeddings))
-    return replace(card, temperature=temperature, familiarity=familiarity)
+    return replace(card, familiarity=familiarity) if _works(familiarity, network, card.size) else card
+
+
+def unrelated_pictures(size: int) -> NDArray[np.uint8]:
+    """Two thirds are photographs, since drawings, blank frames and noise are easier to catch."""
+    blank = [np.full((size, size, 3), level) for level in (0, 64, 128, 192, 255)]
+    noise = [np.random.default_rng(0).normal(128, spread, (size, size, 3)) for spread in (10, 30, 80)]
+    frames = np.stack([*blank, *noise]).clip(0, 255).astype(np.uint8)
+    return np.concatenate([bundled_crops(32, size), drawn_images(range(8), size), frames])
+
+
+def _works(familiarity: Familiarity, network: PixelModel, size: int) -> bool:
+    marks = Detector(familiarity).unfamiliar(network.outputs(unrelated_pictures(size))[1])
+    works = sum(marks) >= LEAST_CAUGHT * len(marks)
+    outcome = f"the check for unfamiliar pictures caught {sum(marks)} of {len(marks)} unrelated ones"
+    note(outcome if works else f"{outcome}, so it is left out: this model's features cannot tell them from its own")
+    return works
 
 
 def _running(model: PixelModel) -> OutputsOf:

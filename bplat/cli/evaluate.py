@@ -7,7 +7,19 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from bplat.cli.options import DATA_HELP, Backend, Device, Json, LabelColumn, Model, PathColumn, Threads
+from bplat.cli.options import (
+    DATA_HELP,
+    Backend,
+    Device,
+    Exclude,
+    Group,
+    Json,
+    LabelColumn,
+    Layout,
+    Model,
+    PathColumn,
+    Threads,
+)
 
 
 def evaluate(
@@ -15,11 +27,20 @@ def evaluate(
     model: Model = None,
     split: Annotated[
         Literal["auto", "test", "val", "train", "all"],
-        Option(help="auto: test, else val, else the images that training held out, else all."),
+        Option(help="auto: test, else val, else every image that the model did not train on."),
     ] = "auto",
     mistakes: Annotated[Path | None, Option(metavar="FILE.csv", help="List every wrong answer in this file.")] = None,
+    baseline: Annotated[
+        Path | None, Option(metavar="MODEL", help="Compare with this model, on the images that neither trained on.")
+    ] = None,
+    positive: Annotated[
+        str | None, Option(metavar="CLASS", help="Count this class's misses and false alarms at each threshold.")
+    ] = None,
     label_column: LabelColumn = None,
     path_column: PathColumn = None,
+    exclude: Exclude = None,
+    layout: Layout = None,
+    group: Group = None,
     as_json: Json = False,
     backend: Backend = "auto",
     device: Device = "auto",
@@ -34,10 +55,22 @@ def evaluate(
         data,
         split=split,
         mistakes=mistakes,
+        baseline=baseline,
+        positive=positive,
         label_column=label_column,
         path_column=path_column,
+        exclude=exclude,
+        layout=layout,
+        group=group,
         backend=backend,
         device=device,
         threads=threads,
     )
-    print(json.dumps(asdict(result)) if as_json else as_text(result))
+    if not as_json:
+        print(as_text(result))
+        return
+    keys = asdict(result)
+    for flag in ("baseline", "positive"):
+        if keys[flag] is None:
+            del keys[flag]
+    print(json.dumps(keys))

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from bplat.data.samples import digest
+from bplat.data.samples import Sample, digest
 
 THUMBNAIL_SIZE = 32
 TO_YCBCR = np.array([[0.3, 0.59, 0.11], [-0.17, -0.33, 0.5], [0.5, -0.42, -0.08]], np.float32)
@@ -39,6 +39,23 @@ Indices = NDArray[np.int64]
 def thumbnail(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
     """From a model's input, so that no file is decoded twice."""
     return np.asarray(Image.fromarray(pixels).resize((THUMBNAIL_SIZE, THUMBNAIL_SIZE), Image.Resampling.BICUBIC))
+
+
+def related(samples: Sequence[Sample], thumbnails: Sequence[NDArray[np.uint8]]) -> list[int]:
+    """Each picture's group: its near-duplicates, and the pictures that the user put in a group with any of them."""
+    return joined(duplicate_groups(np.stack(thumbnails)), [sample.group for sample in samples]).tolist()
+
+
+def leak_warning(leaked: Sequence[Sample], total: int, split: str) -> list[str]:
+    """For the images of a split that share a group with training images. Empty if there are none."""
+    if not leaked:
+        return []
+    examples = ", ".join(sample.name for sample in leaked[:2]) + (", ..." if len(leaked) > 2 else "")
+    relation = "near-copies of, or in one group with," if any(sample.group for sample in leaked) else "near-copies of"
+    return [
+        f"{len(leaked)} of the {total} {split} images are {relation} training images, "
+        f"so their score flatters the model ({examples})"
+    ]
 
 
 def duplicate_groups(thumbnails: Thumbnails) -> Indices:

@@ -2,14 +2,15 @@
 
 import base64
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from bplat.card import Card
 from bplat.data.loading import load
 from bplat.data.samples import Dataset, Sample, digest, fingerprint
-from bplat.errors import BplatError
+from bplat.errors import BplatError, ImageError
+from bplat.images.fit import to_input
 from bplat.parallel import map_ahead
-from bplat.progress import warn
 
 PREFIX_BYTES = 5  # of each file's digest; against a million files, one stranger in a million is taken for one of them
 PARTIAL = "partial:"
@@ -57,8 +58,6 @@ def inherit(ancestors: Sequence[Card], samples: Sequence[Sample], digests: Seque
     seen, held_out = Seen(), set[str]()
     for card in ancestors:
         record = Seen.of_card(card)
-        if not record.complete:
-            warn(f"{card.name} does not record all that it trained on, so the validation score may flatter this run")
         if card.training and card.training.seen is None:
             record |= _presumed(card, samples, digests)
         seen |= record
@@ -78,49 +77,67 @@ def _presumed(card: Card, samples: Sequence[Sample], digests: Sequence[str]) -> 
 
 @dataclass(frozen=True)
 class Selection:
-    split: str  # test, val, held-out, train or all
+    split: str  # test, val, held-out, unseen, train or all
     samples: list[Sample]
     warnings: list[str] = field(default_factory=list)
+    left_out: int = 0  # since a model trained on them
 
 
-def split_by_card(samples: list[Sample], card: Card) -> tuple[list[Sample], list[Sample], int]:
-    """The samples that training held out, the others, and how many of the others the weights trained on."""
-    if card.training is None:
-        return [], samples, 0
-    held_out, seen, digests = set(card.training.held_out), Seen.of_card(card), file_digests(samples)
-    held = [sample for sample, found in zip(samples, digests, strict=True) if found in held_out]
-    rest = [sample for sample, found in zip(samples, digests, strict=True) if found not in held_out]
-    if card.training.seen is None and _are_its_training_files(samples, digests, card):
-        return held, rest, card.training.images
-    return held, rest, sum(found in seen for found in digests if found not in held_out)
+def for_scoring(dataset: Dataset, card: Card, split: str = "auto", baseline: Card | None = None) -> Selection:
+    """By default the test split, else the validation split, else all the images, without those that were trained on.
 
-
-def for_scoring(dataset: Dataset, card: Card, split: str = "auto") -> Selection:
-    """By default, the first that exists of: the test split, the validation split, the held-out images, everything.
-
-    Files that the weights trained on are left out of the first two, and counted in a warning elsewhere.
+    Training images are scored, with a warning, only if they were asked for or are all that there is. With a
+    `baseline`, what either model trained on is never scored.
     """
-    if split == "all":
-        samples = [sample for samples in dataset.splits.values() for sample in samples]
-        return Selection("all", samples, _flattery(split_by_card(samples, card)[2], len(samples), card))
+    cards = [card, baseline] if baseline else [card]
+    candidates = _candidates(dataset, card, split)
     warnings = []
-    for name in ("test", "val"):
-        if split in ("auto", name) and name in dataset.splits:
-            samples = dataset.splits[name]
-            unseen = _unseen(samples, card)
-            if left_out := len(samples) - len(unseen):
-                warnings.append(f"left out {left_out} of the {name} split's images, since the model trained on them")
-            if unseen:
-                return Selection(name, unseen, warnings)
-            if split == name or not (card.training and card.training.held_out and "train" in dataset.splits):
-                return Selection(name, samples, _flattery(len(samples), len(samples), card))
-    held, rest, trained_on = split_by_card(dataset.splits.get("train", []), card)
-    if held and split in ("auto", "val"):
-        return Selection("held-out", held, warnings)
-    if rest and split in ("auto", "train"):
-        name = "train" if trained_on > len(rest) / 2 or split == "train" else "all"
-        return Selection(name, rest, warnings + _flattery(trained_on, len(rest), card))
-    raise BplatError(f"{dataset.name} has no {split} split" + "".join(f"; {line}" for line in warnings))
+    for name, samples in candidates:
+        # A card with no record recognises its training images only as a whole, with those that it held out.
+        among = dataset.splits["train"] if name == "train" else samples
+        trained = {sample for each in cards for sample in trained_on(among, each)}
+        unseen = [sample for sample in samples if sample not in trained]
+        left_out = len(samples) - len(unseen)
+        if split in ("train", "all") and not baseline and left_out:
+            if card.training and card.training.seen is None:  # it cannot tell which files were unreadable
+                left_out = min(left_out, card.training.images)
+            return Selection(name, samples, [_flattery(left_out, len(samples))])
+        if left_out and name in ("test", "val"):
+            who = "one of the models" if baseline else "the model"
+            warnings.append(f"left out {left_out} of the {name} split's images, since {who} trained on them")
+        if unseen:
+            if name == "unseen":
+                name = "held-out" if _were_held_out(unseen, card) else "unseen" if left_out else "all"
+            if name not in ("test", "val", "held-out"):
+                warnings += [_unrecorded(each) for each in cards if not Seen.of_card(each).complete]
+            elif left_out and card.training and card.training.seen is None and left_out != card.training.images:
+                warnings.append(f"{card.name} does not record what it trained on, so only what it held out is scored")
+            return Selection(name, unseen, warnings, left_out)
+    if not candidates:
+        raise BplatError(f"{dataset.name} has no {split} split")
+    if baseline:
+        raise BplatError(f"{card.name} or {baseline.name} trained on each of these images, so compare them on others")
+    name, samples = candidates[0]
+    return Selection("train" if name == "unseen" else name, samples, [_flattery(len(samples), len(samples))])
+
+
+def trained_on(samples: Sequence[Sample], card: Card) -> list[Sample]:
+    """Those of the samples whose files the weights trained on."""
+    if card.training is None:
+        return []
+    digests, seen = file_digests(samples), Seen.of_card(card)
+    if card.training.seen is None and _are_its_training_files(samples, digests, card):
+        seen = Seen.of_files(set(digests) - {"", *card.training.held_out})
+    return [sample for sample, found in zip(samples, digests, strict=True) if found in seen]
+
+
+def split_by_card(samples: list[Sample], card: Card) -> tuple[list[Sample], list[Sample]]:
+    """The samples that training held out, and the others."""
+    if card.training is None:
+        return [], samples
+    held_out, files = set(card.training.held_out), list(zip(samples, file_digests(samples), strict=True))
+    held = [sample for sample, found in files if found in held_out]
+    return held, [sample for sample, found in files if found not in held_out]
 
 
 def file_digests(samples: Sequence[Sample]) -> list[str]:
@@ -135,24 +152,49 @@ def file_digests(samples: Sequence[Sample]) -> list[str]:
     return list(map_ahead(attempt, samples))
 
 
-def _unseen(samples: list[Sample], card: Card) -> list[Sample]:
-    seen = Seen.of_card(card)
-    if not seen.prefixes:
-        return samples
-    return [sample for sample, found in zip(samples, file_digests(samples), strict=True) if found not in seen]
+def _candidates(dataset: Dataset, card: Card, split: str) -> list[tuple[str, list[Sample]]]:
+    """The named sets of images that `split` may mean, the best first."""
+    train = dataset.splits.get("train", [])
+    found = [(name, dataset.splits.get(name, [])) for name in ("test", "val") if split in ("auto", name)]
+    if split == "auto":
+        found.append(("unseen", train))
+    elif split == "all":
+        found.append(("all", [sample for samples in dataset.splits.values() for sample in samples]))
+    elif split == "train":
+        found.append(("train", split_by_card(train, card)[1]))
+    elif split == "val" and "val" not in dataset.splits:
+        found.append(("held-out", split_by_card(train, card)[0]))
+    return [(name, samples) for name, samples in found if samples]
 
 
-def _flattery(trained_on: int, total: int, card: Card) -> list[str]:
-    if trained_on:
-        return [f"{trained_on} of these {total} images are training images, so the score flatters the model"]
-    if not Seen.of_card(card).complete:
-        return [f"{card.name} does not record all that it trained on: if that includes these, the score flatters it"]
-    return []
+def _were_held_out(samples: list[Sample], card: Card) -> bool:
+    """Whether training held out every one of them that it could read."""
+
+    def is_readable(sample: Sample) -> bool:
+        with suppress(ImageError, OSError):
+            to_input(sample.read(), card.size, card.resize)
+            return True
+        return False
+
+    held, rest = split_by_card(samples, card)
+    return bool(held) and not any(map(is_readable, rest))
 
 
-def _are_its_training_files(samples: list[Sample], digests: list[str], card: Card) -> bool:
-    """For a card with only a fingerprint, which covers the files that could be decoded."""
+def _flattery(trained: int, total: int) -> str:
+    return f"{trained} of these {total} images are training images, so the score flatters the model"
+
+
+def _unrecorded(card: Card) -> str:
+    return f"{card.name} does not record all that it trained on: if that includes these, the score flatters it"
+
+
+def _are_its_training_files(samples: Sequence[Sample], digests: list[str], card: Card) -> bool:
+    """A card of version 0.1 knows only its held-out files, and a fingerprint of all those that could be decoded."""
     assert card.training
+    if held_out := set(card.training.held_out):
+        expected = len(held_out) / (len(held_out) + card.training.images)
+        found = sum(digest in held_out for digest in digests)
+        return found >= min(2, len(held_out)) and found / len(digests) >= expected / 2
     if fingerprint(filter(None, digests)) == card.training.fingerprint:
         return True
     if not card.training.images < len(samples) <= 2 * card.training.images:

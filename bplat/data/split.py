@@ -1,6 +1,6 @@
 """Dividing pictures so that each group stays whole: a validation split, and the folds of cross-validation."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -13,39 +13,53 @@ MOST = 2000  # images, or ten a class if that is more
 
 
 def hold_out(
-    labels: Sequence[str], contents: Sequence[str], seed: int, held: Collection[int] = (), seen: Collection[int] = ()
+    labels: Sequence[str], groups: Sequence[str], seed: int, held: Collection[int] = (), seen: Collection[int] = ()
 ) -> set[int]:
-    """Indices for validation: those already `held`, and the same share of each class's new images.
+    """Indices for validation, in whole groups: those already `held`, and the same share of each class's new images.
 
-    A new image is one that is neither `held` nor `seen` in training. Equal `contents` stay on one side.
+    A group with an image that was `seen` in training is never taken, nor is the last group of a class.
     """
-    copies: dict[str, list[int]] = defaultdict(list)
-    for index, content in enumerate(contents):
-        copies[content].append(index)
-    chosen = with_copies(held, contents) - with_copies(seen, contents)
-    trained = {labels[index] for index in seen}
-    scored = {labels[index] for index in chosen}
-
-    # In the order of a hash, not of a shuffle, so that a few added files leave the rest of the split as it was.
-    new: dict[str, list[list[int]]] = defaultdict(list)
-    for content in sorted(copies, key=lambda content: digest(f"{seed} {content}".encode())):
-        group = copies[content]
-        agreed = len({labels[index] for index in group}) == 1  # one picture under two labels can score nothing
-        if agreed and not any(index in chosen or index in seen for index in group):
-            new[labels[group[0]]].append(group)
+    chosen = with_relatives(held, groups) - with_relatives(seen, groups)
+    settled = chosen | with_relatives(seen, groups)
+    new: dict[str, Counter[str]] = defaultdict(Counter)  # each group's images of each class
+    for index, (label, group) in enumerate(zip(labels, groups, strict=True)):
+        if index not in settled:
+            new[group][label] += 1
 
     share = min(SHARE, max(MOST, 10 * len(set(labels))) / len(labels))
-    for label, groups in new.items():
-        least = 0 if label in scored else 1
-        most = len(groups) if label in trained else len(groups) - 1
-        count = min(most, max(least, round(share * len(groups))))
-        chosen.update(index for group in groups[:count] for index in group)
-    return chosen
+    new_images = Counter(label for index, label in enumerate(labels) if index not in settled)
+    wanted = {label: share * images for label, images in new_images.items()}
+    left = Counter(label for index, label in enumerate(labels) if index not in chosen)
+    taken, taken_groups = Counter[str](), set[str]()
+
+    def take(group: str) -> None:
+        if all(images < left[label] for label, images in new[group].items()):
+            taken_groups.add(group)
+            taken.update(new[group])
+            left.subtract(new[group])
+
+    def misfit(label: str, images: int) -> float:
+        return (images - wanted[label]) ** 2 / wanted[label]
+
+    # In the order of a hash, not of a shuffle, so that a few added files leave the rest of the split as it was.
+    order = sorted(new, key=lambda group: digest(f"{seed} {group}".encode()))
+    for group in order:
+        before = sum(misfit(label, taken[label]) for label in new[group])
+        after = sum(misfit(label, taken[label] + images) for label, images in new[group].items())
+        if after < before:
+            take(group)
+
+    # A class that has no image yet gets its smallest group, though that is more than its share.
+    scored = {labels[index] for index in chosen}
+    for group in sorted(order, key=lambda group: new[group].total()):
+        if any(label not in scored and not taken[label] for label in new[group]):
+            take(group)
+    return chosen | {index for index, group in enumerate(groups) if group in taken_groups}
 
 
-def with_copies(indices: Collection[int], contents: Sequence[str]) -> set[int]:
-    wanted = {contents[index] for index in indices}
-    return {index for index, content in enumerate(contents) if content in wanted}
+def with_relatives(indices: Collection[int], groups: Sequence[str]) -> set[int]:
+    wanted = {groups[index] for index in indices}
+    return {index for index, group in enumerate(groups) if group in wanted}
 
 
 def folds(labels: Sequence[int], groups: Sequence[str] | Sequence[int], count: int) -> NDArray[np.int64]:

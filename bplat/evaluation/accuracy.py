@@ -1,4 +1,7 @@
-"""Accuracy, overall and for each class, with 95% intervals."""
+"""Accuracy, overall and for each class, with 95% intervals.
+
+Related pictures tend to be right or wrong together, so an interval counts groups of them, and not files.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,6 +13,7 @@ from numpy.typing import NDArray
 Z = 1.959964  # 95% of a normal distribution lies within this many standard deviations of its mean
 
 Interval = tuple[float, float]
+Indices = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Scores:
     balanced_interval: Interval
     largest_class: float  # what always answering it would score
     images: int
+    groups: int  # of related images; the groups are independent of one another
     classes: list[ClassScore]
 
 
@@ -50,47 +55,90 @@ def with_interval(share: float | None, bounds: Interval | None, digits: int = 1)
     return f"{share:.{digits}%} ({low} to {high})"
 
 
-def class_counts(labels: NDArray[np.int64], answers: NDArray[np.int64], classes: int) -> NDArray[np.int64]:
-    """[3, classes]: each class's right answers, images and predictions. The counts of parts add up to the whole's."""
-    return np.stack([np.bincount(found, minlength=classes) for found in (labels[labels == answers], labels, answers)])
+def effective_size(groups: Indices, weights: NDArray[np.float64] | None = None) -> float:
+    """Kish's: how many independent images these are worth. For groups of one size, it is the number of groups."""
+    totals = np.bincount(groups, weights).astype(np.float64)
+    return float(totals.sum() ** 2 / np.square(totals).sum())
 
 
-def scores(counts: NDArray[np.int64], classes: Sequence[str]) -> Scores:
-    """`counts` comes from `class_counts`."""
-    right, images, _ = counts
-    total_right, total = int(right.sum()), int(images.sum())
-    balanced, balanced_interval = _balanced(right[images > 0], images[images > 0])
+def share_of(hits: NDArray[np.bool_], groups: Indices) -> tuple[float | None, Interval | None]:
+    """The share of `hits` that are true, and its interval. With no image there is neither."""
+    if not len(hits):
+        return None, None
+    share, size = float(hits.mean()), effective_size(groups)
+    return share, interval(share * size, size)
+
+
+def numbered(groups: Sequence[str] | Sequence[int]) -> Indices:
+    return np.unique(groups, return_inverse=True)[1]
+
+
+def score_predictions(labels: Indices, predicted: Indices, groups: Indices, classes: Sequence[str]) -> Scores:
+    right = labels == predicted
+    top1, size = float(right.mean()), effective_size(groups)
+    recalls = _shares_by_class(labels, right, groups, len(classes))
+    precisions = _shares_by_class(predicted, right, groups, len(classes))
+    rows = [
+        ClassScore(name, images, answers, precision, recall, precision_interval, recall_interval)
+        for name, (images, recall, recall_interval), (answers, precision, precision_interval) in zip(
+            classes, recalls, precisions, strict=True
+        )
+    ]
+    balanced, balanced_interval = _balanced(labels, right, groups)
     return Scores(
-        top1=total_right / total,
-        top1_interval=interval(total_right, total),
+        top1=top1,
+        top1_interval=interval(top1 * size, size),
         balanced=balanced,
         balanced_interval=balanced_interval,
-        largest_class=int(images.max()) / total,
-        images=total,
-        classes=[_class_score(label, *column) for label, column in zip(classes, counts.T.tolist(), strict=True)],
+        largest_class=max(row.images for row in rows) / len(labels),
+        images=len(labels),
+        groups=len(np.unique(groups)),
+        classes=rows,
     )
 
 
-def _class_score(label: str, right: int, images: int, predicted: int) -> ClassScore:
-    return ClassScore(
-        label,
-        images,
-        predicted,
-        precision=right / predicted if predicted else None,
-        recall=right / images if images else None,
-        precision_interval=interval(right, predicted) if predicted else None,
-        recall_interval=interval(right, images) if images else None,
-    )
+def _shares_by_class(
+    found: Indices, right: NDArray[np.bool_], groups: Indices, classes: int
+) -> list[tuple[int, float | None, Interval | None]]:
+    """For each class: how often it is `found`, the share of those that are right, and its interval."""
+    images, hits = np.bincount(found, minlength=classes), np.bincount(found, right, classes)
+    shares, sizes = hits / images.clip(1), _effective_sizes(found, groups, classes)
+    return [
+        (count, share, interval(share * size, size)) if count else (0, None, None)
+        for count, share, size in zip(images.tolist(), shares.tolist(), sizes.tolist(), strict=True)
+    ]
 
 
-def _balanced(right: NDArray[np.int64], images: NDArray[np.int64]) -> tuple[float, Interval]:
+def _effective_sizes(labels: Indices, groups: Indices, classes: int) -> NDArray[np.float64]:
+    """The `effective_size` of each class's images."""
+    pairs, counts = np.unique(groups * classes + labels, return_counts=True)
+    squares = np.bincount(pairs % classes, np.square(counts), classes)
+    return np.bincount(labels, minlength=classes) ** 2 / squares.clip(1)
+
+
+def _balanced(labels: Indices, right: NDArray[np.bool_], groups: Indices) -> tuple[float, Interval]:
     """The mean recall. A small class weighs as much as a large one, so the interval is that of fewer images.
 
-    Their number is Kish's effective sample size, or less where the recalls' own variance calls for it.
+    Their number is the effective size under those weights, or less where the recalls' own variance calls for it.
     """
-    recalls = right / images
+    _, labels, images = np.unique(labels, return_inverse=True, return_counts=True)
+    recalls = np.bincount(labels, right) / images
     mean = float(recalls.mean())
-    effective_images = len(images) ** 2 / float((1 / images).sum())
-    if variance := float((recalls * (1 - recalls) / images).sum()) / len(images) ** 2:
-        effective_images = min(effective_images, mean * (1 - mean) / variance)
-    return mean, interval(mean * effective_images, effective_images)
+    size = effective_size(groups, 1 / images[labels])
+    class_sizes = _effective_sizes(labels, groups, len(images))
+    if variance := float((recalls * (1 - recalls) / class_sizes).sum()) / len(images) ** 2:
+        size = min(size, mean * (1 - mean) / variance)
+    return mean, interval(mean * size, size)
+
+
+def class_counts(labels: Indices, answers: Indices, classes: int) -> Indices:
+    """[2, classes]: each class's right answers and images. The counts of parts add up to the whole's."""
+    return np.stack([np.bincount(found, minlength=classes) for found in (labels[labels == answers], labels)])
+
+
+def scores(counts: Indices, classes: Sequence[str]) -> Scores:
+    """Recalls and accuracy from `class_counts`, of independent images. The precisions mean nothing."""
+    right, images = counts
+    labels = np.repeat(np.arange(len(classes)), images)
+    wrong = np.concatenate([np.arange(total) >= hits for hits, total in zip(right, images, strict=True)])
+    return score_predictions(labels, (labels + wrong) % len(classes), np.arange(len(labels)), classes)

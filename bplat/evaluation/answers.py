@@ -1,7 +1,5 @@
 """What a model answered for each labelled image, and the mistakes among those answers."""
 
-import csv
-import io
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,9 +10,8 @@ from numpy.typing import NDArray
 
 from bplat.card import Card
 from bplat.data.samples import Sample
-from bplat.files import write_atomically
-from bplat.progress import spreadsheet_text
 from bplat.runtime.predictions import top_predictions
+from bplat.spreadsheet import write_csv
 
 PAIRS = 10
 
@@ -24,6 +21,7 @@ class Answer:
     sample: Sample
     predicted: str
     score: float
+    positive_score: float | None = None  # that of the class that --positive names
 
     @property
     def right(self) -> bool:
@@ -37,10 +35,11 @@ class ConfusedPair:
     images: int
 
 
-def answer_for(sample: Sample, logits: NDArray[np.float32], card: Card) -> Answer:
+def answer_for(sample: Sample, logits: NDArray[np.float32], card: Card, positive: str | None = None) -> Answer:
     """The best class, with the score that the service would give it."""
-    (best,) = top_predictions(logits, card, 1)
-    return Answer(sample, best.label, best.score)
+    ranked = top_predictions(logits, card, 1 if positive is None else len(card.classes))
+    positive_score = next((prediction.score for prediction in ranked if prediction.label == positive), None)
+    return Answer(sample, ranked[0].label, ranked[0].score, positive_score)
 
 
 def mistakes_among(answers: Sequence[Answer]) -> list[Answer]:
@@ -54,10 +53,5 @@ def most_confused(answers: Sequence[Answer]) -> list[ConfusedPair]:
 
 
 def write_mistakes(path: Path, answers: Sequence[Answer]) -> None:
-    text = io.StringIO()
-    sheet = csv.writer(text, lineterminator="\n")
-    sheet.writerow(["file", "label", "predicted", "score"])
-    for mistake in mistakes_among(answers):
-        names = (mistake.sample.name, mistake.sample.label, mistake.predicted)
-        sheet.writerow([*map(spreadsheet_text, names), mistake.score])
-    write_atomically(path, text.getvalue().encode("utf-8-sig"))  # without the byte order mark, Excel garbles UTF-8
+    rows = [(wrong.sample.name, wrong.sample.label, wrong.predicted, wrong.score) for wrong in mistakes_among(answers)]
+    write_csv(path, [("file", "label", "predicted", "score"), *rows])

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from bplat.card import Card
-from bplat.evaluation.accuracy import Scores, class_counts, scores
+from bplat.evaluation.accuracy import Scores, numbered, score_predictions
 from bplat.evaluation.answers import Answer, ConfusedPair, most_confused
-from bplat.evaluation.confidence import CutOff, calibration_error, cut_offs
+from bplat.evaluation.comparison import Comparison
+from bplat.evaluation.confidence import CutOff, Kept, Positive, calibration_error, cut_offs, kept_at_min_scores
 
 
 @dataclass(frozen=True)
@@ -22,15 +23,23 @@ class Evaluation(Scores):
     temperature: float | None
     calibration_error: float
     cut_offs: list[CutOff]
+    min_scores: list[Kept]
+    left_out: int = 0  # images that were trained on
+    positive: Positive | None = None
+    baseline: Comparison | None = None
 
 
-def summarise(answers: Sequence[Answer], card: Card, split: str) -> Evaluation:
+def summarise(
+    answers: Sequence[Answer], card: Card, split: str, groups: Sequence[str] | Sequence[int] | None = None
+) -> Evaluation:
+    """Related images have equal `groups`. Without them, each image is independent."""
+    numbers = numbered(groups or range(len(answers)))
     indices = {name: index for index, name in enumerate(card.classes)}
     labels = np.array([indices[answer.sample.label] for answer in answers])
     predicted = np.array([indices[answer.predicted] for answer in answers])
     confidence = np.array([answer.score for answer in answers])
     right = labels == predicted
-    accuracy = scores(class_counts(labels, predicted, len(card.classes)), card.classes)
+    accuracy = score_predictions(labels, predicted, numbers, card.classes)
     return Evaluation(
         **vars(accuracy),
         model=card.name,
@@ -39,5 +48,6 @@ def summarise(answers: Sequence[Answer], card: Card, split: str) -> Evaluation:
         most_confused=most_confused(answers),
         temperature=card.temperature,
         calibration_error=calibration_error(confidence, right),
-        cut_offs=cut_offs(confidence, right),
+        cut_offs=cut_offs(confidence, right, numbers),
+        min_scores=kept_at_min_scores(confidence, right, numbers),
     )

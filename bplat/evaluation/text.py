@@ -1,20 +1,34 @@
 """An evaluation as `bplat eval` prints it."""
 
+from collections.abc import Sequence
+
 from rich.cells import cell_len
 
 from bplat.evaluation.accuracy import with_interval
+from bplat.evaluation.comparison import Comparison
+from bplat.evaluation.confidence import Positive
 from bplat.evaluation.summary import Evaluation
 from bplat.progress import printable
+
+CHANGES_SHOWN = 10
 
 
 def as_text(result: Evaluation) -> str:
     sections = [_accuracy(result), _classes(result), _mistakes(result), _confidence(result)]
+    if result.positive:
+        sections.append(_alarms(result.positive))
+    if result.baseline:
+        sections.append(_comparison(result.baseline))
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
 def _accuracy(result: Evaluation) -> list[str]:
+    groups = f" in {result.groups} independent groups" if result.groups < result.images else ""
+    lines = [f"split: {result.split}, {result.images} images{groups}; 95% intervals are in brackets"]
+    if result.left_out:
+        lines.append(f"left out: {result.left_out} images that were trained on")
     return [
-        f"split: {result.split}, {result.images} images; 95% intervals are in brackets",
+        *lines,
         f"top-1: {with_interval(result.top1, result.top1_interval, 2)}, "
         f"balanced: {with_interval(result.balanced, result.balanced_interval, 2)}, "
         f"the largest class: {result.largest_class:.2%}",
@@ -25,13 +39,8 @@ def _classes(result: Evaluation) -> list[str]:
     rows = [("class", "images", "precision", "recall")]
     for row in result.classes:
         precision = with_interval(row.precision, row.precision_interval)
-        recall = with_interval(row.recall, row.recall_interval)
-        rows.append((printable(row.label), str(row.images), precision, recall))
-    width = max(cell_len(name) for name, *_ in rows)  # on a terminal, a Japanese character is two cells wide
-    return [
-        f"{name}{' ' * (width - cell_len(name))}  {images:>6}  {precision:>22}  {recall:>22}"
-        for name, images, precision, recall in rows
-    ]
+        rows.append((row.label, str(row.images), precision, with_interval(row.recall, row.recall_interval)))
+    return _table(rows)
 
 
 def _mistakes(result: Evaluation) -> list[str]:
@@ -43,10 +52,49 @@ def _mistakes(result: Evaluation) -> list[str]:
 
 def _confidence(result: Evaluation) -> list[str]:
     temperature = f"at temperature {result.temperature:.3g}" if result.temperature else "the model has no temperature"
-    lines = [f"calibration error: {result.calibration_error:.3f} ({temperature})"]
-    for cut_off in result.cut_offs:
-        outcome: str = cut_off.status
-        if cut_off.status == "reached":
-            outcome = f"min_score {cut_off.min_score:g} keeps {cut_off.kept:.1%} of the images"
-        lines.append(f"{cut_off.precision:.0%} precision: {outcome}")
-    return lines
+    rows = [("min_score", "kept", "right")]
+    for row in result.min_scores:
+        rows.append((f"{row.min_score:g}", f"{row.kept:.1%}", with_interval(row.right, row.right_interval)))
+    return [
+        f"calibration error: {result.calibration_error:.3f} ({temperature})",
+        *_table(rows),
+        *(f"{cut_off.precision:.0%} precision: {cut_off.verdict}" for cut_off in result.cut_offs),
+        "Set it with `bplat classify --min-score`, `/classify?min_score=` or `classify(image, min_score=...)`.",
+    ]
+
+
+def _alarms(positive: Positive) -> list[str]:
+    rows = [("threshold", "misses", f"of its {positive.images}", "false alarms", f"of the other {positive.others}")]
+    for row in positive.thresholds:
+        miss_rate = with_interval(row.miss_rate, row.miss_rate_interval)
+        false_alarm_rate = with_interval(row.false_alarm_rate, row.false_alarm_rate_interval)
+        rows.append((f"{row.threshold:g}", str(row.misses), miss_rate, str(row.false_alarms), false_alarm_rate))
+    return [f"with an alarm whenever the score of {printable(positive.label)} reaches the threshold:", *_table(rows)]
+
+
+def _comparison(baseline: Comparison) -> list[str]:
+    low, high = (100 * bound for bound in baseline.difference_interval)
+    lines = [
+        f"baseline: {printable(baseline.model)}, top-1 {baseline.top1:.2%} on the same images",
+        f"difference: {100 * baseline.difference:+.2f} points ({low:+.2f} to {high:+.2f}), "
+        f"with {baseline.fixed} fixed and {baseline.broken} broken",
+    ]
+    rows = [("class", "images", "fixed", "broken", "recall, in points")]
+    for row in baseline.classes[:CHANGES_SHOWN]:
+        change = 100 * (row.fixed - row.broken) / row.images
+        rows.append((row.label, str(row.images), str(row.fixed), str(row.broken), f"{change:+.1f}"))
+    if baseline.classes:
+        lines += _table(rows)
+    if len(baseline.classes) > CHANGES_SHOWN:
+        lines.append(f"and {len(baseline.classes) - CHANGES_SHOWN} more classes, which --json lists")
+    return [*lines, baseline.verdict]
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The first column is set to the left. On a terminal, a Japanese character is two cells wide."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    first_width, *widths = (max(map(cell_len, column)) for column in zip(*rows, strict=True))
+    return [
+        "  ".join([first + " " * (first_width - cell_len(first)), *map(str.rjust, others, widths)])
+        for first, *others in rows
+    ]

@@ -11,8 +11,9 @@ from bplat.data.sources import open_dataset
 from bplat.export.accuracy import check_accuracy
 from bplat.export.checks import Report
 from bplat.export.exporter import to_graph
-from bplat.export.pictures import bundled_crops, flat_images, for_reduced_precision
+from bplat.export.pictures import flat_images, for_reduced_precision
 from bplat.model.pixels import PixelModel
+from bplat.photos import bundled_crops
 from bplat.runtime.loaded import LoadedModel
 from bplat.runtime.onnxruntime.session import open_session
 from bplat.runtime.selftest import median_bound

@@ -13,10 +13,10 @@ from rich.progress import Progress
 
 from bplat import BplatError, pretrained
 from bplat.export.exporter import to_graph
-from bplat.export.pictures import bundled_crops
 from bplat.export.structure import check_structure
 from bplat.export.traced import traced_graph
 from bplat.export.weights import untrained
+from bplat.photos import bundled_crops
 from bplat.runtime.artifact import read_artifact
 from bplat.runtime.graph_outputs import served_graph
 from bplat.runtime.tensorrt import builder

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from bplat import Classifier, pretrained
-from bplat.export.pictures import bundled_crops, flat_images
+from bplat.export.pictures import flat_images
 from bplat.model.pixels import PixelModel
+from bplat.photos import bundled_crops
 from bplat.runtime.gpu import free_memory
 from bplat.runtime.selftest import median_bound
 from bplat.runtime.tensorrt.cuda_driver import Device

@@ -9,7 +9,7 @@ from bplat.familiarity import Detector
 from bplat.images.drawn import drawn_images
 from bplat.model.pixels import PixelModel
 from bplat.temperature import fit_temperature
-from bplat.training.calibrate import calibrated
+from bplat.training.calibrate import calibrated, unrelated_pictures
 from bplat.training.splits import prepare
 from tests.models import TINY, lively
 
@@ -32,11 +32,22 @@ def test_both_are_fitted_on_the_held_out_images(run):
     assert np.mean(detector.unfamiliar(outputs(drawn_images(range(20), 16))[1])) > 0.8
 
 
-def test_outputs_that_are_known_spare_the_model(run):
+def test_a_check_that_misses_unrelated_pictures_is_left_out_and_the_temperature_stays(run, capsys):
     model, card, splits = run
-    outputs = PixelModel(model, card).outputs
-    known = calibrated(None, card, splits, lambda split, indices: outputs(split.pixels(indices).numpy()))
-    assert known == calibrated(model, card, splits)
+    unrelated = PixelModel(model, card).outputs(unrelated_pictures(16))
+
+    def like_the_unrelated(split, indices):
+        return tuple(rows[indices % len(rows)] for rows in unrelated)
+
+    fitted = calibrated(model, calibrated(model, card, splits), splits, like_the_unrelated)
+    assert fitted.familiarity is None and fitted.temperature
+    assert "unrelated ones, so it is left out" in capsys.readouterr().err
+
+
+def test_a_few_groups_set_no_bound_however_many_images_they_hold(run):
+    model, card, splits = run
+    fitted = calibrated(model, card, replace(splits, val=replace(splits.val, groups=list("abc" * 4))))
+    assert fitted.familiarity is None and fitted.temperature
 
 
 @pytest.mark.parametrize("held_out", [0, 9])

@@ -1,6 +1,8 @@
 """The training report, read in Chromium."""
 
 import csv
+import json
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +15,9 @@ from bplat.evaluation.answers import Answer
 from bplat.evaluation.summary import summarise
 from bplat.training.report import write_run_report
 from bplat.training.report.advice import advice, still_rising
+from bplat.training.report.commands import Commands
 from tests.pictures import drawn_png
+from tests.training.runs import TINY
 
 pytest_plugins = ["tests.browser"]
 
@@ -25,7 +29,7 @@ def history_of(top1):
     return [{"epoch": n + 1, "loss": 1 / (n + 1), "lr": 1e-3, "val_top1": value} for n, value in enumerate(top1)]
 
 
-def open_report(page, bundled, classes, pairs, *, history=(), validated=True):
+def open_report(page, bundled, classes, pairs, *, history=(), validated=True, **more):
     """`pairs` holds each image's true class and answer. Later images get more confident answers."""
     model, card = bundled
     Path("picture.png").write_bytes(drawn_png(1))
@@ -33,7 +37,7 @@ def open_report(page, bundled, classes, pairs, *, history=(), validated=True):
     logits = ((np.arange(len(classes)) == answer) * np.float32(5 + n / 50) for n, (_, answer) in enumerate(pairs))
     path = Path("report.html").resolve()
     card = replace(card, classes=classes, temperature=None)
-    write_run_report(path, model, card, samples, logits, history, validated=validated)
+    write_run_report(path, model, card, samples, logits, history, validated=validated, **more)
     page.goto(path.as_uri())
 
 
@@ -43,21 +47,73 @@ def test_it_opens_with_the_verdict_and_counts_and_lists_every_mistake(page, bund
     headline = page.locator(".headline")
     expect(headline).to_have_text("72.5% top-1 accuracy, with a 95% interval of 65.9% to 78.2%")
     expect(headline).to_be_in_viewport()
-    expect(page.locator("#verdict")).to_contain_text("train for longer. --epochs 8")
+    expect(page.locator("#verdict li", has_text="train for longer")).to_contain_text("--epochs 8")
 
     expect(page.locator("#mistakes h2").first).to_have_text("55 mistakes")
     expect(page.locator("#mistakes")).to_contain_text("the 24 most confident")
     expect(page.locator("#mistakes figure")).to_have_count(24)
-    with Path(page.locator("#mistakes a").get_attribute("href")).open(encoding="utf-8-sig") as file:
-        assert [row["file"] for row in csv.DictReader(file)] == [f"{n}.png" for n in reversed(range(55))]
+    names, beside = [f"{n}.png" for n in reversed(range(55))], Path("mistakes.csv").rename("elsewhere.csv")
+    expect(page.locator("#every-mistake td:first-child")).to_have_text(names)
+    with page.expect_download() as download:
+        page.locator("#mistakes a").click()
+    assert download.value.path().read_bytes() == beside.read_bytes()
+    with beside.open(encoding="utf-8-sig") as file:
+        assert [row["file"] for row in csv.DictReader(file)] == names
 
     expect(page.locator("#pairs td")).to_have_text([NAMES[3], NAMES[4], "40", NAMES[0], NAMES[1], "15"])
     expect(page.locator("#matrix th[scope=row]")).to_have_text(NAMES)
     expect(page.locator("#matrix tbody tr").first.locator("td")).to_have_text(["29", "15", "", "", ""])
     expect(page.locator("#confidence")).to_contain_text("too few images to tell")
+    expect(page.locator("#min-scores tr").nth(1)).to_have_text("0100.0%72.5% (65.9 to 78.2)")
     expect(page.locator("#usage tr")).to_have_count(7)
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     assert not any(module._forward_hooks for module in bundled[0].modules())
+
+
+def test_each_row_keeps_its_label_in_view_on_a_phone(page, bundled):
+    open_report(page, bundled, NAMES, [(n % 5, n % 4) for n in range(40)])
+    page.locator("summary").click()
+    for table in page.locator(".scrolls").all():
+        table.evaluate("box => { box.scrollIntoView(); box.scrollLeft = box.scrollWidth }")
+        expect(table.locator("tr").nth(1).locator("th, td").first).to_be_in_viewport(ratio=0.95)
+
+
+@pytest.mark.parametrize(
+    ("pairs", "given", "shown"),
+    [
+        ([(n % 2, n % 2) for n in range(40)], ["<i>3 images leak"], "<i>3 images leak"),
+        ([(int(n < 4), 0) for n in range(40)], [], "not clearly better than always answering the largest class"),
+    ],
+)
+def test_the_verdict_carries_each_warning_and_then_advises_no_more_epochs(page, bundled, pairs, given, shown):
+    history = history_of([0.4, 0.5, 0.6, 0.7])
+    open_report(page, bundled, NAMES, pairs, history=history, warnings=given, groups=list("abcdefgh" * 5))
+    expect(page.locator("#verdict #warnings")).to_contain_text(shown)
+    expect(page.locator("#verdict")).to_contain_text("40 validation images, in 8 groups")
+    expect(page.locator("#verdict")).not_to_contain_text("--epochs")
+
+
+def test_a_run_that_kept_its_starting_weights_says_so(page, bundled):
+    model, card = bundled
+    history = [{"epoch": 0, "val_top1": 0.9}, *history_of([0.5, 0.6])]
+    kept = model, replace(card, training=replace(card.training, epochs=0))
+    open_report(page, kept, NAMES, [(n % 2, n % 2) for n in range(40)], history=history)
+    expect(page.locator("body")).to_contain_text("No epoch scored better")
+    expect(page.locator(".curves img")).to_have_count(3)
+    expect(page.locator("#verdict")).not_to_contain_text("--epochs")
+
+
+def test_a_longer_run_can_be_pasted_in_any_folder_and_keeps_the_settings(cli, colours, monkeypatch):
+    Path("my photos").symlink_to(colours)
+    flags = ["--epochs", 1, "--no-flip", "--seed", 3, "--set", "keep=best", *TINY]
+    cli("train", "--data", "my photos", "--out", "it's", *flags)
+    first = json.loads(Path("it's/run.json").read_text())
+    command, longer = Commands(Path("it's"), "my photos", first["options"]).longer_run(2), Path("it's-longer").resolve()
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert cli(*shlex.split(command)[1:], "--device", "cpu", "--threads", 1).code == 0
+    first["options"]["overrides"]["epochs"] = 2
+    assert json.loads((longer / "run.json").read_text())["options"] == first["options"]
 
 
 def test_with_many_classes_the_matrix_names_those_that_are_confused(page, bundled):
@@ -93,7 +149,7 @@ def test_the_advice_fits_the_run(bundled):
             for label, right in zip(("cat", "dog"), right_of_each, strict=True)
             for n in range(100)
         ]
-        steps = advice(summarise(answers, card, "val"), card, [], validated=True)
+        steps = advice(summarise(answers, card, "val"), card, [], Commands(Path("run"), "cifar10", {}), warned=False)
         return " ".join(f"{step.text} {step.command}" for step in steps)
 
     assert "--pretrained" in advised((70, 70), images=500)
@@ -101,6 +157,7 @@ def test_the_advice_fits_the_run(bundled):
     assert "--pretrained" not in advised((70, 70), images=50_000)
     of_resnet = advised((70, 70), "resnet18", images=500)
     assert "--teacher" in of_resnet and "--pretrained" not in of_resnet
-    assert "below the rest: dog." in advised((95, 50))
-    assert "not clearly better" in advised((50, 55))
+    assert "check their labels: dog (50% right)." in advised((95, 50))
+    assert "check their labels: dog (30% right), cat (40% right)." in advised((40, 30))
+    assert f"bplat export --checkpoint {Path('run/model.safetensors').absolute()}" in of_resnet
     assert advised((100, 100), images=500).startswith("When the score is good enough")

@@ -1,69 +1,102 @@
-"""What the report suggests trying next, most promising first."""
+"""What the report warns of, and what it suggests trying next, most promising first."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import mean
 
 from bplat.card import Card
+from bplat.evaluation.accuracy import ClassScore
 from bplat.evaluation.summary import Evaluation
 from bplat.families import family_of
 from bplat.progress import short_list
+from bplat.training.report.commands import Commands
 
 SMALL_FOLDER = 5000  # training images; below this, training from scratch is usually far behind a pretrained network
 GOOD_TOP1 = 0.95
+FAILING_RECALL = 0.5
 WIDE_INTERVAL = 0.1
 RISE = 0.01  # of validation top-1, between the last two quarters of a run
 
-History = Sequence[Mapping[str, float]]  # one row an epoch
+History = Sequence[Mapping[str, float]]  # one row an epoch; epoch 0, if there is one, scores the starting weights
 
 
 @dataclass(frozen=True)
 class Advice:
     text: str
-    command: str = ""  # a command or flag to type
+    command: str = ""  # to paste
 
 
 def still_rising(history: History) -> bool:
     """Whether validation was clearly better in the run's last quarter than in the quarter before."""
-    top1 = [row["val_top1"] for row in history if "val_top1" in row]
+    top1 = [row["val_top1"] for row in history if "val_top1" in row and row["epoch"]]
     if len(top1) < 2:
         return False
     quarter = max(1, len(top1) // 4)
     return mean(top1[-quarter:]) - mean(top1[-2 * quarter : -quarter]) > RISE
 
 
-def advice(result: Evaluation, card: Card, history: History, *, validated: bool) -> Iterator[Advice]:
-    if not validated:
-        yield Advice("Score the model on images that it has not seen.", "bplat eval --data PATH --model CHECKPOINT")
-        return
+def score_warnings(result: Evaluation) -> list[str]:
+    if result.top1_interval[0] > result.largest_class:
+        return []
+    return [f"this score is not clearly better than always answering the largest class ({result.largest_class:.1%})"]
 
-    low, high = result.top1_interval
-    if low <= result.largest_class:
-        yield Advice(
-            "This score is not clearly better than always answering the largest class. Check the classes and labels.",
-            "bplat data PATH",
-        )
+
+def advice(result: Evaluation, card: Card, history: History, commands: Commands, *, warned: bool) -> Iterator[Advice]:
+    """For a validation score. Once it has been `warned` of, a rise in it is no reason to train for longer."""
+    if warned:
+        yield Advice("Mend what the warnings name first. This shows how the data was read.", commands.on_data("data"))
+    if failing := _failing_classes(result):
+        names = short_list([f"{row.label} ({row.recall:.0%} right)" for row in failing])
+        yield Advice(f"Add images of the classes that fail, and check their labels: {names}.")
+
     is_bplat = family_of(card.architecture).variant is not None
     has_few_images = card.training and not card.training.teacher and card.training.images < SMALL_FOLDER
-    if is_bplat and has_few_images and result.top1 < GOOD_TOP1:
-        yield Advice("With this few images, a pretrained network is likely to score far higher.", "--pretrained")
-    if still_rising(history):
-        yield Advice("Validation was still rising at the end, so train for longer.", f"--epochs {2 * len(history)}")
-    if weak := [row.label for row in result.classes if row.recall_interval and row.recall_interval[1] < result.top1]:
-        yield Advice(f"Add images of the classes that score clearly below the rest: {short_list(weak)}.")
-    if result.mistakes:
+    if is_bplat and has_few_images and not commands.options.get("pretrained") and result.top1 < GOOD_TOP1:
         yield Advice(
-            "Look through the mistakes below. A confident one is often a wrong label, and the audit finds more.",
-            "bplat audit --data PATH",
+            "With this few images, a pretrained network is likely to score far higher.",
+            commands.new_run("pretrained", "--pretrained"),
         )
+    kept_its_start = card.training and card.training.epochs == 0
+    if still_rising(history) and not warned and not kept_its_start:
+        yield Advice(
+            "Validation was still rising at the end, so train for longer.",
+            commands.longer_run(2 * int(history[-1]["epoch"])),
+        )
+    if result.mistakes:
+        commonest = result.most_confused[0]
+        yield Advice(
+            f"Look through the mistakes below: the commonest is {commonest.label} taken for {commonest.predicted}. "
+            "A confident one is often a wrong label, and the audit finds more.",
+            commands.on_data("audit", "--data"),
+        )
+    low, high = result.top1_interval
     if high - low > WIDE_INTERVAL:
+        unit = "groups of validation images" if result.groups < result.images else "validation images"
         yield Advice(
             f"The interval is {100 * (high - low):.0f} points wide, so a small change between two runs means little. "
-            "Four times as many validation images would about halve it."
+            f"Four times as many {unit} would about halve it."
         )
     if not is_bplat:
         yield Advice(
-            "For a model that is cheaper to serve, teach BPLAT with this one and with unlabelled pictures.",
-            "--teacher CHECKPOINT --unlabelled PATH",
+            "For a model that is cheaper to serve, teach BPLAT with this one. Add any pictures that you have no labels "
+            "for with --unlabelled, since most of the gain comes from them.",
+            commands.new_run("taught", "--teacher", commands.checkpoint),
         )
-    yield Advice("When the score is good enough, export the model.", "bplat export --checkpoint CHECKPOINT")
+    yield Advice("When the score is good enough, export the model.", commands.export())
+
+
+def advice_when_unscored(commands: Commands) -> list[Advice]:
+    text = "Score the model on images that it has not seen. Add some to the data, or name another folder here."
+    return [Advice(text, commands.on_data("eval", "--model", commands.checkpoint, "--data"))]
+
+
+def _failing_classes(result: Evaluation) -> list[ClassScore]:
+    """Those that are mostly wrong, or clearly below the rest. The worst comes first."""
+    failing = [
+        row
+        for row in result.classes
+        if row.recall is not None
+        and row.recall_interval
+        and (row.recall < FAILING_RECALL or row.recall_interval[1] < result.top1)
+    ]
+    return sorted(failing, key=lambda row: row.recall or 0)

@@ -1,6 +1,5 @@
 """The report's pictures, as data URIs, and its table of cluster use. No picture holds a class's name."""
 
-import base64
 import io
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -15,6 +14,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from bplat.card import Card
+from bplat.images.data_uri import data_uri, jpeg_uri
 from bplat.model.pixels import PixelModel
 from bplat.model.routing import Router
 from bplat.training.report.advice import History
@@ -30,16 +30,13 @@ class LayerUsage:
 
 
 def picture(pixels: NDArray[np.uint8]) -> str:
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(file, "JPEG", quality=90, subsampling=0)
-    return _data_uri("image/jpeg", file)
+    return jpeg_uri(Image.fromarray(pixels))
 
 
 def curves(history: History) -> dict[str, str]:
-    """Each curve's title and chart. A run of one epoch has none."""
-    if len(history) < 2:
-        return {}
-    return {title: _curve(history, name) for name, title in CURVES.items() if name in history[0]}
+    """The title and chart of each figure that has at least two points."""
+    rows_of = {name: [row for row in history if name in row] for name in CURVES}
+    return {CURVES[name]: _curve(rows, name) for name, rows in rows_of.items() if len(rows) > 1}
 
 
 def _curve(history: History, name: str) -> str:
@@ -55,11 +52,7 @@ def _curve(history: History, name: str) -> str:
     axes.grid(color=GREY, alpha=0.25)
     file = io.BytesIO()
     figure.savefig(file, format="svg", transparent=True)
-    return _data_uri("image/svg+xml", file)
-
-
-def _data_uri(media_type: str, file: io.BytesIO) -> str:
-    return f"data:{media_type};base64,{base64.b64encode(file.getvalue()).decode()}"
+    return data_uri(file.getvalue(), "image/svg+xml")
 
 
 def cluster_usage(model: nn.Module, card: Card, images: Iterable[NDArray[np.uint8]]) -> list[LayerUsage]:

@@ -18,8 +18,10 @@ from bplat.evaluation.accuracy import with_interval
 from bplat.evaluation.answers import Answer, answer_for, mistakes_among, write_mistakes
 from bplat.evaluation.summary import summarise
 from bplat.files import write_atomically
+from bplat.images.data_uri import data_uri
 from bplat.training.report import figures
-from bplat.training.report.advice import History, advice
+from bplat.training.report.advice import History, advice, advice_when_unscored, score_warnings
+from bplat.training.report.commands import Commands
 
 MISTAKES_FILE = "mistakes.csv"
 MISTAKES_SHOWN = 24
@@ -49,15 +51,25 @@ def write_run_report(
     data: str = "PATH",
     options: Mapping[str, Any] | None = None,
 ) -> None:
-    """`logits` has a row for each of `samples`, which are validation images if `validated`, else training images."""
+    """`logits` has a row for each of `samples`, which are validation images if `validated`, else training images.
+
+    `groups` are the samples' own, and `warnings` those that bear on the score. `data` and `options` are the run's.
+    """
     answers = [answer_for(sample, row, card) for sample, row in zip(samples, logits, strict=True)]
-    write_mistakes(path.with_name(MISTAKES_FILE), answers)
-    result = summarise(answers, card, "val" if validated else "train")
+    mistakes_path = path.with_name(MISTAKES_FILE)
+    write_mistakes(mistakes_path, answers)
+    result = summarise(answers, card, "val" if validated else "train", groups)
+    mistakes, commands = mistakes_among(answers), Commands(path.parent, data, options or {})
+    if validated:
+        warnings = [*warnings, *score_warnings(result)]
+        steps = list(advice(result, card, history, commands, warned=bool(warnings)))
+    else:
+        steps = advice_when_unscored(commands)
 
     def inputs(chosen: Sequence[Sample]) -> Iterable[Loaded]:
         return load(chosen, card.size, card.resize, "writing the report")
 
-    shown = {mistake.sample: mistake for mistake in mistakes_among(answers)[:MISTAKES_SHOWN]}
+    shown = {mistake.sample: mistake for mistake in mistakes[:MISTAKES_SHOWN]}
     spread = samples[:: max(1, len(samples) // USAGE_IMAGES)]
     template = jinja2.Template(Path(__file__).with_name("page.html").read_text("utf-8"), autoescape=True)
     page = template.render(
@@ -65,11 +77,15 @@ def write_run_report(
         result=result,
         validated=validated,
         with_interval=with_interval,
-        advice=advice(result, card, history, validated=validated),
+        warnings=warnings,
+        advice=steps,
+        chose_epoch=len(history) > 1,
         weakest_first=sorted(result.classes, key=lambda row: (row.recall is None, row.recall)),
         matrix=confusion_matrix(answers, card.classes),
-        mistakes=[(shown[item.sample], figures.picture(item.pixels)) for item in inputs(list(shown))],
+        mistakes=mistakes,
+        pictured=[(shown[item.sample], figures.picture(item.pixels)) for item in inputs(list(shown))],
         mistakes_file=MISTAKES_FILE,
+        mistakes_uri=data_uri(mistakes_path.read_bytes(), "text/csv"),
         curves=figures.curves(history),
         augmented=[] if augmented is None else [figures.picture(pixels) for pixels in augmented[:32]],
         usage=figures.cluster_usage(model, card, (item.pixels for item in inputs(spread))),
