@@ -1,19 +1,15 @@
 """What a reader found, and the rules that turn it into a data set. They are the same for every layout."""
 
-import re
-import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from bplat.data.files import suffix_of
-from bplat.data.names import MISSING, SPLITS, combined_labels, is_split_name, ordered
+from bplat.data.names import SPLITS, ordered
 from bplat.data.samples import Dataset, Sample
-from bplat.errors import BplatError
+from bplat.data.tables.columns import Table
 from bplat.progress import short_list
-
-# Each of these is a real class in some data sets, so it is kept.
-PERHAPS_MISSING = {"none", "nil", "missing", "unknown", "undefined", "unlabeled", "unlabelled", "-1", "-", "--", "?"}
 
 
 @dataclass(slots=True)
@@ -25,7 +21,11 @@ class Entry:
     label: str = ""
     split: str = "train"
     skipped: str = ""  # why it is left out
+    group: str = ""
     packed: Callable[[], bytes] | None = None
+
+    def sample(self) -> Sample:
+        return Sample(self.name, self.label, self.file, self.group, self.packed)
 
 
 @dataclass
@@ -34,7 +34,9 @@ class Findings:
     entries: list[Entry] = field(default_factory=list)
     declared_classes: list[str] = field(default_factory=list)  # where the data gives their names and order
     columns: dict[str, str] = field(default_factory=dict)
+    tables: list[tuple[Table, list[Entry]]] = field(default_factory=list)  # each with an entry for each of its rows
     other_files: list[str] = field(default_factory=list)
+    explained_files: set[Path] = field(default_factory=set)  # other files that agree with the labels, or were warned of
     warnings: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)  # reasons not to trust the labels, where they are needed
 
@@ -46,22 +48,20 @@ class Findings:
 
 
 def to_dataset(name: str, found: Findings) -> Dataset:
-    if found.errors:
-        raise BplatError(found.errors[0])
     splits = {}
     for split in SPLITS:
         reason = _why_unusable(split, found.labels(split), found.labels("train"))
         for entry in found.kept(split):
             entry.skipped = reason or ("" if entry.label else "they have no label")
         if kept := found.kept(split):
-            splits[split] = [Sample(entry.name, entry.label, entry.file, packed=entry.packed) for entry in kept]
+            splits[split] = [entry.sample() for entry in kept]
     skipped: dict[str, list[str]] = {}
     for entry in found.entries:
         if entry.skipped:
             skipped.setdefault(entry.skipped, []).append(entry.name)
 
     classes = found.declared_classes or ordered(found.labels("train") or found.labels())
-    warnings = [*dict.fromkeys(found.warnings), *skip_warnings(skipped), *_class_warnings(classes, splits)]
+    warnings = [*dict.fromkeys(found.warnings), *skip_warnings(skipped)]
     other_files = dict(Counter(map(suffix_of, found.other_files)))
     return Dataset(name, classes, splits, found.layout, found.columns, skipped, other_files, warnings)
 
@@ -83,39 +83,3 @@ def _why_unusable(split: str, labels: set[str], train_labels: set[str]) -> str:
     if train_labels and not labels & train_labels and (split == "test" or len(labels) == 1):
         return f"the {split} split has none of the training classes, only {short_list(ordered(labels))}"
     return ""
-
-
-def _class_warnings(classes: list[str], splits: dict[str, list[Sample]]) -> Iterator[str]:
-    present = {split: {sample.label for sample in samples} for split, samples in splits.items()}
-    names = ordered(set(classes).union(*present.values()))
-    if like_splits := [name for name in names if is_split_name(name)]:
-        yield f"read as classes, though they look like the names of splits: {short_list(like_splits)}"
-    if missing := [name for name in names if name.lower() in MISSING | PERHAPS_MISSING]:
-        yield f"read as classes, though they may stand for a missing label: {short_list(missing)}"
-    if alike := _spelled_alike(names):
-        yield f"read as separate classes, though they differ only in case or spelling: {short_list(alike)}"
-    if combined := combined_labels(names):
-        yield f"read as classes of their own, though they look multi-label: {short_list(combined)}"
-    if len(classes) > max(10, len(splits.get("train", [])) / 2) and "train" in splits:
-        yield f"there are {len(classes):,} classes for {len(splits['train']):,} training images: are these the labels?"
-    for split, labels in present.items():
-        if extra := ordered(labels - set(classes)):
-            yield f"the {split} split has classes that the train split lacks: {short_list(extra)}"
-        if absent := [name for name in classes if name not in labels]:
-            consequence = "" if split == "train" else ", so its score says nothing of them"
-            yield f"the {split} split has no images of {short_list(absent)}{consequence}"
-
-
-def _spelled_alike(names: list[str]) -> list[str]:
-    """Such as `Cat and cat`, `hot dog and hot_dog`, or `01 and 1.0`."""
-    spellings: dict[object, list[str]] = defaultdict(list)
-    for name in names:
-        spellings[_plainest(name)].append(name)
-    return [" and ".join(group) for group in spellings.values() if len(group) > 1]
-
-
-def _plainest(name: str) -> str | float:
-    if re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?", name):
-        return float(name)
-    visible = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name)))
-    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", visible.casefold())

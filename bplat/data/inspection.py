@@ -1,10 +1,16 @@
-"""What only the pixels show: unreadable files, copies across splits, and 16-bit images that come out black."""
+"""What only the pixels show: unreadable files, copies across splits or classes, and nearly black 16-bit images."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
 
 from bplat.card import Resize
+from bplat.data.checks.classes import repeating_classes
+from bplat.data.duplicates import THUMBNAIL_SIZE
 from bplat.data.findings import count_of, skip_warnings
 from bplat.data.loading import Loaded, load, warn_of
 from bplat.data.names import ordered
@@ -14,7 +20,6 @@ from bplat.errors import BplatError, ImageTooLargeError, UnsupportedImageError
 from bplat.images.fit import PADDING
 from bplat.progress import short_list
 
-COMPARED_SIZE = 32  # px; pictures that are equal at this size are copies
 NEARLY_BLACK = 32  # of 255, for an image's brightest pixel; 12-bit values in a 16-bit file reach 16
 LISTED = 20  # unreadable files that get a line each; the rest are only counted
 REASONS = {
@@ -32,7 +37,7 @@ class Inspection:
     def __init__(self, *, quiet: bool = False) -> None:
         self.skipped: dict[str, list[str]] = defaultdict(list)  # the names of the unreadable images, by reason
         self._lines_left = 0 if quiet else LISTED
-        self._contents: dict[str, list[tuple[str, str]]] = {}  # each image's name and content, by split
+        self._contents: dict[str, list[tuple[Sample, str]]] = {}  # each image with its content's digest, by split
         self._training_files: set[str] = set()
         self._deep = 0
         self._dark: list[str] = []
@@ -48,6 +53,7 @@ class Inspection:
     def warnings(self, dataset: Dataset) -> list[str]:
         """A split that was not loaded is compared with the training images by its files' bytes."""
         lines = skip_warnings(self.skipped)
+        lines += repeating_classes(chain.from_iterable(self._contents.values()))
         for split in ("val", "test"):
             if copies := self._copies(split, dataset.splits.get(split, [])):
                 lines.append(f"copies of training images flatter the score of the {split} split: {count_of(copies)}")
@@ -59,7 +65,7 @@ class Inspection:
         return lines
 
     def _note(self, split: str, item: Loaded, resize: Resize) -> None:
-        self._contents[split].append((item.sample.name, item.content))
+        self._contents[split].append((item.sample, item.content))
         if split == "train":
             self._training_files.add(item.digest)
         if item.deep:
@@ -78,17 +84,19 @@ class Inspection:
     def _copies(self, split: str, samples: list[Sample]) -> list[str]:
         if split in self._contents:
             trained_on = {content for _, content in self._contents.get("train", [])}
-            return [name for name, content in self._contents[split] if content in trained_on]
+            return [sample.name for sample, content in self._contents[split] if content in trained_on]
         digests = file_digests(samples)
         return [sample.name for sample, found in zip(samples, digests, strict=True) if found in self._training_files]
 
 
-def inspected(dataset: Dataset) -> Dataset:
+def inspected(dataset: Dataset, on_thumbnail: Callable[[NDArray[np.uint8]], None] = lambda _: None) -> Dataset:
     """Decode every image once. The result holds those that can be read, and the warnings about their pixels."""
-    inspection, splits = Inspection(quiet=True), {}
+    inspection = Inspection(quiet=True)
+    splits: dict[str, list[Sample]] = {split: [] for split in dataset.splits}
     for split, samples in dataset.splits.items():
-        loaded = inspection.load(split, samples, COMPARED_SIZE, "squash", f"reading {split}")
-        splits[split] = [item.sample for item in loaded]
+        for item in inspection.load(split, samples, THUMBNAIL_SIZE, "squash", "reading images"):
+            splits[split].append(item.sample)
+            on_thumbnail(item.pixels)
     if not any(splits.values()):
         raise BplatError(f"none of the images in {dataset.name} can be read: {inspection.warnings(dataset)[0]}")
     warnings = dataset.warnings + inspection.warnings(dataset)

@@ -29,10 +29,11 @@ class Dataset:
     classes: list[str]
     splits: dict[str, list[Sample]]  # of train, val and test; data without splits is all "train"
     layout: str = ""  # what was recognised, in words
-    columns: dict[str, str] = field(default_factory=dict)  # the titles of the path, label and split columns
+    columns: dict[str, str] = field(default_factory=dict)  # the titles of the path, label, split and group columns
     skipped: dict[str, list[str]] = field(default_factory=dict)  # the names of the images left out, by reason
     other_files: dict[str, int] = field(default_factory=dict)  # how many files are not images, by suffix
     warnings: list[str] = field(default_factory=list)
+    excluded: int = 0  # files that `--exclude` left out
 
 
 class Spool:

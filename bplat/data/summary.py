@@ -22,6 +22,8 @@ def summarise(dataset: Dataset) -> dict[str, Any]:
         "images": {name: {split: counts[split][name] for split in counts} for name in names},
         "skipped_files": dataset.skipped,
         "other_files": dataset.other_files,
+        "excluded": dataset.excluded,
+        "groups": _group_count(dataset),
     }
 
 
@@ -39,7 +41,15 @@ def layout_lines(data: Dataset) -> list[str]:
     lines = [f"layout: {data.layout}"]
     if data.columns:
         lines.append("columns: " + "; ".join(f"{role} from {title}" for role, title in data.columns.items()))
+    if groups := _group_count(data):
+        lines.append(f"groups: {groups:,}")
+    if data.excluded:
+        lines.append(f"files left out by --exclude: {data.excluded:,}")
     if data.other_files:
         counts = [f"{count:,} {suffix or 'without a suffix'}" for suffix, count in sorted(data.other_files.items())]
         lines.append(f"files that are not images: {short_list(counts)}")
     return lines
+
+
+def _group_count(dataset: Dataset) -> int:
+    return len({sample.group for samples in dataset.splits.values() for sample in samples} - {""})

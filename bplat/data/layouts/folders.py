@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bplat.data.files import OTHER_PICTURE_SUFFIXES, Folder, is_image_name, suffix_of
 from bplat.data.findings import Entry, Findings
-from bplat.data.names import FILLER, class_name, is_split_name, split_of
+from bplat.data.names import FILLER, class_name, is_split_name, split_of, words_of
 
 
 @dataclass(kw_only=True)
@@ -17,6 +17,13 @@ class Survey(Findings):
     root: Folder
     has_split_folders: bool = False
     empty_classes: list[str] = field(default_factory=list)  # warnings that hold only if the folders are the classes
+
+    def has_classes(self) -> bool:
+        """`train_part1` and `train_part2` are read as classes only if no label file says better."""
+        labels = self.labels()
+        if self.has_split_folders or not all(map(split_of, labels)):
+            return len(labels) > 1
+        return len({tuple(word for word in words_of(label) if len(word) > 1) for label in labels}) > 1
 
     def add(self, files: Iterable[str], split: str = "train", label: str = "", skipped: str = "") -> int:
         """Sort files into images and the rest, and return the number of images."""
@@ -33,6 +40,13 @@ class Survey(Findings):
             else:
                 self.other_files.append(file)
         return images
+
+
+def class_folders(root: Folder) -> Survey:
+    """`--layout folders`, which guesses nothing."""
+    survey = Survey("class folders, as --layout says", root=root)
+    _read_classes(survey, root, "train")
+    return survey
 
 
 def survey_folders(root: Folder) -> Survey:
@@ -80,8 +94,8 @@ def _read_classes(survey: Survey, folder: Folder, split: str) -> None:
     survey.add(folder.loose_files, split)
     if not folder.subfolders and split == "train":
         survey.errors.append(
-            f"{folder.path} has no class folders and no label file: put each class's images in a folder named after "
-            "it, or list them in a CSV file of path and label"
+            f"{folder.path} has no class folders and no label file that can be read: put each class's images in a "
+            "folder named after it, or list them in a CSV file of path and label"
         )
     for inner in folder.subfolders:
         _read_class(survey, inner, split, inner.name)
@@ -94,7 +108,7 @@ def _read_class(survey: Survey, folder: Folder, split: str, name: str) -> None:
     if suffixes := sorted(set(map(suffix_of, folder.all_files())) - {""}):
         problem += f" in a supported format, only {', '.join(suffixes[:5])} files"
     if split == "train":
-        survey.errors.append(f"{problem}: add some or remove it")
+        survey.errors.append(f"{problem}: add some, remove it, or leave it out with --exclude")
     else:
         survey.empty_classes.append(problem)
 
@@ -104,6 +118,8 @@ def _are_splits(folders: list[Folder]) -> bool:
     named = [folder for folder in folders if split_of(folder.name)]
     others = [folder for folder in folders if not split_of(folder.name)]
     plain = {split_of(folder.name) for folder in named if is_split_name(folder.name)}
+    if len(named) > 1 and len({split_of(folder.name) for folder in named}) == 1 and all(map(_is_class, named)):
+        return False  # such as freight_train and passenger_train
     has_classes = any(folder.subfolders for folder in named)
     if len(plain) > 1 and (has_classes or len(others) <= 2 * len(plain)):
         return True
@@ -112,6 +128,11 @@ def _are_splits(folders: list[Folder]) -> bool:
     if len(others) < len(named) or (plain and len(others) == 1):
         return True
     return _image_count(named) > _image_count(others)
+
+
+def _is_class(folder: Folder) -> bool:
+    """Whether it holds most of its pictures directly."""
+    return sum(map(is_image_name, folder.loose_files)) > _image_count(folder.subfolders)
 
 
 def _holds_only_splits(folder: Folder) -> bool:

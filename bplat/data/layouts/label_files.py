@@ -11,6 +11,7 @@ from bplat.data.layouts.folders import Survey
 from bplat.data.layouts.lists import LabelFile, combined, read_label_file
 from bplat.data.names import first_split, one_to_one, split_of
 from bplat.data.reading import Reading
+from bplat.data.tables.columns import matching_title
 from bplat.data.tables.locate import NoImagesError
 from bplat.data.tables.text import TABLE_SUFFIXES, read_table
 from bplat.errors import BplatError
@@ -24,7 +25,9 @@ MOST_IN_A_FOLDER = 50  # more tables than this are one for each image
 
 def with_label_files(survey: Survey, reading: Reading) -> Findings:
     """What a folder holds, going by its label files where it has any, and by its class folders elsewhere."""
-    if used := _choose(survey, _read_all(survey, reading), reading):
+    files = _read_all(survey, reading)
+    survey.tables = [table for file in files for table in file.tables]  # any of them may give the groups
+    if used := _choose(survey, files, reading):
         return _overlay(survey, used)
     survey.warnings += survey.empty_classes
     if reading.label_column or reading.path_column:
@@ -41,8 +44,9 @@ def _read_all(survey: Survey, reading: Reading) -> list[LabelFile]:
             table = read_table(survey.root.path / path, reading)
             files.append(read_label_file(table, survey.root, split, reading, must_exist=bool(survey.entries)))
         except NoImagesError as error:
-            if _has_usual_name(path) and len(survey.labels()) < 2:
+            if _has_usual_name(path) and not survey.has_classes():
                 survey.errors.insert(0, str(error))
+                survey.explained_files.add(survey.root.path / path)
         except BplatError as error:
             if _has_usual_name(path) and path.suffix.lower() != ".txt":
                 raise
@@ -63,33 +67,38 @@ def _candidates(survey: Survey) -> list[Path]:
 
 def _choose(survey: Survey, files: list[LabelFile], reading: Reading) -> list[LabelFile]:
     """The label files to go by. Why any other that names images is passed over goes into the survey."""
-    has_classes = len(survey.labels()) > 1
-    by_folder = _labels_by_name(survey) if files and has_classes else {}
+    by_folder = _labels_by_name(survey) if files and survey.has_classes() else {}
     usable, needed = [], False
     for file in files:
         pairs = {(label, by_folder[image]) for image, label in _labels_by_name(file).items() if image in by_folder}
         agrees = bool(pairs) and one_to_one(pairs)
         if file.errors:
-            _report_unusable(file, survey, has_classes)
-        elif pairs and not agrees and not reading.label_column and not _outranks_folders(file, survey):
+            _report_unusable(file, survey, by_folder, reading)
+            continue
+        survey.explained_files.add(survey.root.path / file.path)
+        if pairs and not agrees and not reading.label_column and not _outranks_folders(file, survey):
             survey.warnings.append(f"the folders give the labels, not {file.path}: pass that file to use its own")
         else:
             usable.append(file)
             gives_splits = split_of(file.path.stem) or "split" in file.columns
-            needed = needed or not agrees or bool(gives_splits or reading.label_column)
+            has_better_names = all(split_of(folder) for _, folder in pairs)  # than covid_test_positive
+            needed = needed or not agrees or bool(gives_splits or has_better_names or reading.label_column)
             if pairs and not agrees and not any(split_of(folder) for _, folder in pairs):
                 file.warnings.append(f"{file.path} gives the labels, and the folders' names do not match them")
     return _one_for_each_split(usable, survey.root.path) if needed else []
 
 
-def _report_unusable(file: LabelFile, survey: Survey, has_classes: bool) -> None:
-    is_prose = file.path.suffix.lower() == ".txt" and not file.kept()
-    if is_prose or split_of(file.path.stem) == "test":  # a contest's test list has no labels
+def _report_unusable(file: LabelFile, survey: Survey, by_folder: dict[str, str], reading: Reading) -> None:
+    if file.path.suffix.lower() == ".txt" and not file.kept():  # it may be prose
         return
-    if has_classes:
-        survey.warnings.append(f"{file.path.name} is not used: {file.errors[0]}")
-    else:
+    if split_of(file.path.stem) == "test":  # a contest's test list has no labels, and nor have its pictures
+        if not file.kept() or any(entry.name in by_folder for entry in file.entries):
+            return
+    elif not by_folder:
         survey.errors.insert(0, file.errors[0])
+    elif not any(matching_title(table.columns, reading.group or "group") for table, _ in file.tables):
+        survey.warnings.append(f"{file.path.name} is not used for labels: {file.errors[0]}")
+    survey.explained_files.add(survey.root.path / file.path)
 
 
 def _outranks_folders(file: LabelFile, survey: Survey) -> bool:
@@ -134,7 +143,7 @@ def _overlay(survey: Survey, files: list[LabelFile]) -> Findings:
     found = combined(files)
     listed = {os.path.normpath(entry.name) for entry in found.entries}
     covered = {entry.split for entry in found.kept()}
-    has_classes = survey.has_split_folders or len(survey.labels()) > 1
+    has_classes = survey.has_split_folders or survey.has_classes()
     for entry in survey.entries:
         if entry.name not in listed:
             if not entry.skipped and (entry.split in covered or not has_classes):
@@ -142,6 +151,7 @@ def _overlay(survey: Survey, files: list[LabelFile]) -> Findings:
             found.entries.append(entry)
     used = {survey.root.path / file.path for file in files}
     found.other_files = [file for file in survey.other_files if Path(file) not in used]
+    found.tables, found.explained_files = survey.tables + found.tables, survey.explained_files
     found.warnings += survey.warnings
     if "train" not in covered:
         found.errors += survey.errors

@@ -30,7 +30,8 @@ def read_list(path: Path, root: Folder, reading: Reading) -> Findings:
     splits = {path: split_of(path.stem) if path.suffix.lower() == ".txt" else None}
     if splits[path] == "train":
         for other in sorted(path.parent.glob(f"*{path.suffix}")):
-            if split_of(other.stem) in ("val", "test") and _without_split(other) == _without_split(path):
+            is_sibling = split_of(other.stem) in ("val", "test") and _without_split(other) == _without_split(path)
+            if is_sibling and not root.exclusion.takes_file(other):
                 splits[other] = split_of(other.stem)
     files = [read_label_file(read_table(file, reading), root, split, reading) for file, split in splits.items()]
     return combined(files)
@@ -40,6 +41,7 @@ def combined(files: list[LabelFile]) -> Findings:
     found = Findings(f"images labelled by {short_list([str(file.path) for file in files])}")
     for file in files:
         found.entries += file.entries
+        found.tables += file.tables
         found.columns = file.columns | found.columns
         found.warnings += file.warnings
     if not found.labels():  # one file without labels is only a split to skip
@@ -69,15 +71,17 @@ def read_label_file(
     found.warnings += columns.warnings
 
     for row, (cell, entry) in enumerate(zip(table.texts(title), found.entries, strict=True)):
-        if "\n" in cell or "\0" in cell:
+        if "\n" in str(table.columns[title][row]) or "\0" in cell:
             raise BplatError(f'{table.where(row)}: the path is not one line of text; is a quote (") not closed?')
         if cell:
             locator.place(entry, cell, base, by_split=bool(columns.split))
         else:
             entry.name, entry.skipped = table.where(row), "their path is blank"
-    _check_repeats(found)
     if not any(entry.label or entry.skipped for entry in found.entries):
         found.errors.append(f"{table.where(0)}: expected an image's path and its label")
+    found.tables.append((table, found.entries))
+    found.entries = [entry for entry in found.entries if not root.exclusion.takes(entry.name)]
+    _check_repeats(found)
     if not split and not columns.split:
         _split_by_folder(found)
     return found

@@ -69,7 +69,7 @@ def _add_shard(found: Findings, shard: Path, split: str | None, columns: Columns
     names = _class_names(schema, labels[0]) if len(labels) == 1 else []
     found.declared_classes = list(dict.fromkeys(names)) or found.declared_classes
     entries = read_rows(table, Columns(labels, columns.split if columns.split in table.columns else None), split, names)
-    found.entries += entries
+    found.tables.append((table, entries))
 
     locator, shard_name = Locator(shard.parent, root, split), os.path.relpath(shard, root.path)
     with _opened(shard) as file:
@@ -80,6 +80,7 @@ def _add_shard(found: Findings, shard: Path, split: str | None, columns: Columns
                 locator.place(entry, path, locator.base_of([path]), by_split=bool(split))
             else:
                 entry.name, entry.file, entry.packed = f"{shard_name}#{row}", str(shard), spool.add(data or b"")
+    found.entries += [entry for entry in entries if not root.exclusion.takes(entry.name)]
 
 
 @contextmanager

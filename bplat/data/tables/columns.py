@@ -1,13 +1,15 @@
 """Which of a table's columns hold the image, the label and the split. CSV, JSON Lines and Parquet share this."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bplat.data.names import is_split_name, one_to_one, split_of
+from bplat.data.names import MISSING, is_split_name, one_to_one, split_of
 from bplat.data.reading import Reading
 from bplat.errors import BplatError
 from bplat.progress import short_list
+from bplat.spreadsheet import from_cell
 
 PATH_TITLE = re.compile("(image|img|photo|picture)?(file)?(path|name|id|url)?s?")
 # From the surest to the least sure.
@@ -36,14 +38,17 @@ class Table:
         return f"{self.file}, {'row' if self.file.suffix.lower() == '.parquet' else 'line'} {self.lines[row]}"
 
     def texts(self, title: str) -> list[str]:
-        return [cell_text(value) for value in self.columns[title]]
+        return [from_cell(cell_text(value)) for value in self.columns[title]]
+
+    def values(self, title: str) -> list[str]:
+        """As `texts`, with "" for each way of writing that a value is missing."""
+        cells = map(cell_text, self.columns[title])
+        return ["" if cell.lower() in MISSING else from_cell(cell) for cell in cells]
 
     def title_like(self, wanted: str, flag: str) -> str:
-        matches = [title for title in self.columns if title_key(title) == title_key(wanted)]
-        if not matches:
-            message = f"{self.file} has no column {wanted!r} for {flag}; it has {short_list(list(self.columns))}"
-            raise NoLabelsError(message)
-        return wanted if wanted in matches else matches[0]
+        if title := matching_title(self.columns, wanted):
+            return title
+        raise NoLabelsError(f"{self.file} has no column {wanted!r} for {flag}; it has {short_list(list(self.columns))}")
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,14 @@ def title_key(title: str) -> str:
     return re.sub(r"[\W_]", "", title.casefold())
 
 
+def matching_title(titles: Collection[str], wanted: str) -> str | None:
+    """Case and punctuation do not matter, but a pattern such as `(id)` is not the title `id`."""
+    if wanted in titles:
+        return wanted
+    alike = (title for title in titles if title_key(title) == title_key(wanted) and ("(" in title or "(" not in wanted))
+    return next(alike, None)
+
+
 def titles_path(title: str) -> bool:
     return bool(title_key(title) and PATH_TITLE.fullmatch(title_key(title)))
 
@@ -87,6 +100,9 @@ def choose_columns(table: Table, path: str, reading: Reading) -> Columns:
     others = [title for title in others if title != split and not ROW_NUMBER_TITLES.fullmatch(title_key(title))]
     if label:
         return Columns([label], split, warnings=warnings)
+    if reading.group or "label" in others:
+        group = matching_title(others, reading.group or "group")
+        others = [title for title in others if title != group]
 
     flags = [title for title in others if _is_flag(table, title)]
     titled = [title for title in others if titles_label(title)]

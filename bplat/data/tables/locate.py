@@ -7,6 +7,7 @@ from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
 
+from bplat.data.checks.annotations import WRITE_A_TABLE, PictureNames, head_of
 from bplat.data.files import Folder, suffix_of
 from bplat.data.findings import Entry
 from bplat.data.names import first_split
@@ -34,6 +35,8 @@ class Locator:
         bases = {title: self.base_of(texts) for title, texts in cells.items()}
         titles = [title for title in cells if bases[title]]
         titles = titles or [title for title in cells if any(map(self._search, _probes(cells[title])))]
+        if not titles:
+            self._refuse_other_names(table)
         if not titles and not must_exist:  # the missing files are counted when they are read
             titles = [title for title in cells if reading.path_column or title_key(title) in PLAIN_PATH_TITLES][:1]
         if not titles:
@@ -54,6 +57,8 @@ class Locator:
     def place(self, entry: Entry, cell: str, base: Path | None, *, by_split: bool) -> None:
         """Give an entry the file that its cell means, or else the path at which that was expected."""
         found = [_existing(base, cell)] if base else self._search(cell)
+        if len(found) > 1:
+            found = [file for file in found if not self._root.exclusion.takes_file(file)] or found[:1]
         if len(found) > 1 and by_split:
             found = [file for file in found if first_split(self._folders_of(file)) == entry.split] or found
         if len(found) > 1:
@@ -74,10 +79,25 @@ class Locator:
                 found.append(file)
         return found
 
+    def _refuse_other_names(self, table: Table) -> None:
+        """The pictures may be there, under names that a labelling tool has added to."""
+        names = PictureNames(map(self._relative, self._images))
+        named = names.named_by(str(table.file), head_of(str(table.file)))
+        if names.are_many(named):
+            raise NoImagesError(
+                f"{table.file} names pictures that are there, such as {min(named)}, but no column holds their paths: "
+                f"pass --path-column if one does, or else {WRITE_A_TABLE}"
+            )
+
+    @cached_property
+    def _images(self) -> list[str]:
+        """With those that are excluded, so that their rows are left out and not reported as missing."""
+        return list(Folder(self._root.path).images())
+
     @cached_property
     def _by_name(self) -> dict[str, list[tuple[str, str]]]:
         """Each image's path from the root, with and without its suffix, by that path's last part."""
-        files = list(self._root.images())
+        files = self._images
         # train/1.png and test/1.png are different pictures, so a split that has a folder is looked for only there.
         of_split = [file for file in files if self._split and first_split(self._folders_of(file)[:1]) == self._split]
         index = defaultdict(list)
@@ -106,7 +126,7 @@ def _path_candidates(table: Table, reading: Reading) -> list[str]:
 def _existing(base: Path, cell: str) -> str:
     """macOS and other systems store accents differently, and a table may have been written on either."""
     name = _with_slashes(cell)
-    for spelling in dict.fromkeys([name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)]):
+    for spelling in dict.fromkeys([name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name), cell]):
         if os.path.isfile(base / spelling):  # noqa: PTH113 - pathlib raises for a name that is too long
             return str(base / spelling)
     return ""

@@ -8,8 +8,10 @@ from bplat.data.names import MISSING, class_name, combined_labels
 from bplat.data.tables.columns import YES, Columns, NoLabelsError, Table, cell_text, splits_in
 from bplat.errors import BplatError
 from bplat.progress import short_list
+from bplat.spreadsheet import from_cell
 
 ONE_LABEL_EACH = "multi-label data is not supported: give each image one label"
+LIST = re.compile(r"\[([-0-9'\"].*)?\]")  # as pandas saves one
 
 
 def read_rows(table: Table, columns: Columns, split: str | None, class_names: Sequence[str] = ()) -> list[Entry]:
@@ -26,6 +28,7 @@ def read_rows(table: Table, columns: Columns, split: str | None, class_names: Se
     for entry in entries:
         if entry.label and entry.label.lower() in MISSING and not class_names and len(columns.labels) == 1:
             entry.skipped = f"their label is {entry.label}, which stands for a missing value"
+        entry.label = from_cell(entry.label)  # only now, since a guarded label is to be taken as it stands
     if title := columns.split:
         for entry, named, cell in zip(entries, splits_in(table, title), table.texts(title), strict=True):
             if named:
@@ -46,7 +49,7 @@ def _labels_by_row(table: Table, columns: Columns) -> Iterator[list[str]]:
 
 def _labels_in(value: object) -> list[str]:
     """A cell's labels. A list, or a list that was saved as text, may hold any number."""
-    if isinstance(value, str) and re.fullmatch(r"\[([-0-9'\"].*)?\]", value):
+    if isinstance(value, str) and LIST.fullmatch(value):
         quoted = re.findall(r"'([^']*)'|\"([^\"]*)\"", value)
         value = [single or double for single, double in quoted] or re.findall(r"[^\s,]+", value[1:-1])
     values = value if isinstance(value, list) else [value]
@@ -69,7 +72,7 @@ def _one_label(table: Table, row: int, labels: list[str], class_names: Sequence[
 
 
 def _refuse_combined_labels(table: Table, labels: list[str]) -> None:
-    combined = combined_labels(labels)
+    combined = combined_labels({label for label in labels if from_cell(label) == label})
     # A single "red wine" beside "red" and "wine" may well be a class, and gets a warning later.
     if len(combined) > 1 or any(re.search("[|;,]", label) for label in combined):
         raise BplatError(f"{table.file} has labels that join others ({short_list(combined)}); {ONE_LABEL_EACH}")

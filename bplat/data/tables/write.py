@@ -1,0 +1,76 @@
+"""A data set as one plain table, which reads back as the same data set."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from bplat.data.names import MISSING, combined_labels, words_of
+from bplat.data.samples import Dataset, Sample, digest
+from bplat.data.tables.rows import LIST
+from bplat.errors import BplatError
+from bplat.images.decode import open_image
+from bplat.progress import note, track
+from bplat.spreadsheet import REWRITTEN, guarded, to_cell, write_cells
+
+HEADER = ["path", "label", "split", "group"]
+
+
+def check_destination(out: Path, source: str | Path) -> None:
+    """Only a table of this kind is replaced, and never the one that is being read."""
+    if out.suffix.lower() != ".csv":
+        raise BplatError(f"cannot write {out}: the name of the table must end in .csv")
+    if not out.is_file():
+        return
+    with out.open(encoding="utf-8", errors="replace") as file:
+        if words_of(file.readline(100)) not in (HEADER, []):
+            raise BplatError(
+                f"{out} exists, and is not a table of {','.join(HEADER)}: remove it or choose another name"
+            )
+    with suppress(OSError):
+        if out.samefile(source):
+            raise BplatError(f"cannot write {out}: it is the table that is being read")
+
+
+def write_table(dataset: Dataset, out: Path) -> None:
+    """Images that lie inside other files are first unpacked into a folder beside the table."""
+    pictures = [(sample, split) for split, samples in dataset.splits.items() for sample in samples]
+    if any(sample.packed for sample, _ in pictures):
+        folder = out.with_name(f"{out.stem}-images")
+        note(f"a table names files, so the images are unpacked into {folder}")
+        numbered = enumerate(track(pictures, "unpacking", len(pictures)))
+        pictures = [(_unpacked(sample, folder, number), split) for number, (sample, split) in numbered]
+    write_cells(out, [HEADER, *table_rows(pictures)])
+
+
+def table_rows(pictures: list[tuple[Sample, str]]) -> list[list[str]]:
+    """The cells for each sample and its split. Paths are absolute, so that the table may be kept anywhere."""
+    labels = name_cells(sample.label for sample, _ in pictures)
+    groups = name_cells(sample.group for sample, _ in pictures)
+    return [
+        [to_cell(str(Path(sample.file).absolute())), labels[sample.label], split, groups[sample.group]]
+        for sample, split in pictures
+    ]
+
+
+def name_cells(names: Iterable[str]) -> dict[str, str]:
+    """Each name's cell, guarded if a spreadsheet would respell it, or the reader take it for none or several."""
+    distinct = set(names)
+    combined = set(combined_labels(distinct))
+
+    def is_misread(name: str) -> bool:
+        return bool(name.lower() in MISSING or name in combined or LIST.fullmatch(name) or REWRITTEN.match(name))
+
+    return {name: guarded(name) if name and is_misread(name) else to_cell(name) for name in distinct}
+
+
+def _unpacked(sample: Sample, folder: Path, number: int) -> Sample:
+    """The name depends on the content, so no other picture is replaced."""
+    if not sample.packed:
+        return sample
+    data = sample.read()
+    kind = (open_image(data, 1).format or "png").lower()
+    file = folder / f"{number:06}-{digest(data)[:8]}.{'jpg' if kind in ('jpeg', 'mpo') else kind}"
+    folder.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(data)  # the table, which is written last and whole, is what makes these count
+    return replace(sample, file=str(file), packed=None)
