@@ -1,24 +1,19 @@
 """What `bplat audit` finds of faults that were planted, and its time and memory.
 
 python -m benchmarks.audit labels photos        # 2% of the labels are changed at random, ten times over
-python -m benchmarks.audit duplicates photos    # edited copies are added
 python -m benchmarks.audit cost photos --images 6000 [--model FILE]
 """
 
 import argparse
 import csv
-import io
-import random
 import resource
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageEnhance, ImageOps
 
 from bplat.audit.features import open_network
 from bplat.audit.labels import judge_labels
@@ -26,24 +21,6 @@ from bplat.data.duplicates import THUMBNAIL_SIZE, duplicate_groups
 from bplat.data.samples import Sample
 from bplat.data.sources import open_dataset
 from bplat.images.fit import to_input
-
-
-def trimmed(left: float, top: float, right: float, bottom: float) -> Callable[[Image.Image], Image.Image]:
-    def trim(image: Image.Image) -> Image.Image:
-        width, height = image.size
-        return image.crop((left * width, top * height, (1 - right) * width, (1 - bottom) * height))
-
-    return trim
-
-
-EDITS: dict[str, Callable[[Image.Image], Image.Image]] = {
-    "only recompressed": lambda image: image,
-    "half the size": lambda image: image.reduce(2),
-    "25% brighter": lambda image: ImageEnhance.Brightness(image).enhance(1.25),
-    "mirrored": ImageOps.mirror,
-    "6% off every side": trimmed(0.06, 0.06, 0.06, 0.06),
-    "10% off one side": trimmed(0.1, 0, 0, 0),
-}
 
 
 def thumbnails_of(files: list[bytes]) -> np.ndarray:
@@ -64,22 +41,10 @@ def planted_labels(samples: list[Sample], model: str | None) -> None:
         first = np.argsort(-scores)[: 2 * count]
         found.append(int(np.isin(first[scores[first] > 0.5], wrong).sum()))
     print(f"of {count} changed labels in {len(labels)}, the first {2 * count} suspects hold {found}")
-    print(f"with no label changed there are {(judge_labels(features, labels, groups).scores > 0.5).sum()} suspects")
-
-
-def planted_duplicates(samples: list[Sample]) -> None:
-    originals = thumbnails_of([sample.read() for sample in samples])
-    print(f"with no copy added, {len(samples) - len(set(duplicate_groups(originals)))} of {len(samples)} are copies")
-    chosen = random.Random(0).sample(range(len(samples)), min(100, len(samples)))
-    for name, edit in EDITS.items():
-        copies = []
-        for index in chosen:
-            edit(Image.open(io.BytesIO(samples[index].read())).convert("RGB")).save(
-                file := io.BytesIO(), "JPEG", quality=50
-            )
-            copies.append(file.getvalue())
-        groups = duplicate_groups(np.concatenate([originals, thumbnails_of(copies)]))
-        print(f"{name}: {(groups[chosen] == groups[len(samples) :]).sum()} of {len(chosen)} found")
+    for name, given in {"as they are": labels, "shuffled": np.random.default_rng(0).permutation(labels)}.items():
+        verdicts = judge_labels(features, given, groups)
+        suspects, separation = (verdicts.scores > 0.5).sum(), verdicts.separation
+        print(f"with the labels {name} there are {suspects} suspects, and the separation is {separation}")
 
 
 def cost(samples: list[Sample], model: str | None) -> None:
@@ -104,7 +69,7 @@ def cost(samples: list[Sample], model: str | None) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["labels", "duplicates", "cost"])
+    parser.add_argument("measure", choices=["labels", "cost"])
     parser.add_argument("data")
     parser.add_argument("--model")
     parser.add_argument("--images", type=int, help="use only the first so many training images")
@@ -113,7 +78,5 @@ if __name__ == "__main__":
     training = open_dataset(arguments.data).splits["train"][: arguments.images]
     if arguments.measure == "labels":
         planted_labels(training, arguments.model)
-    elif arguments.measure == "duplicates":
-        planted_duplicates(training)
     else:
         cost(training, arguments.model)

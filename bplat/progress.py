@@ -11,6 +11,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 T = TypeVar("T")
 
 LOG_SECONDS = 15
+# Not printable to Python, but ordinary in names: wide and no-break spaces, and the joiners of Persian and of emoji.
+HARMLESS = "\u00a0\u202f\u3000\u200c\u200d"
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _receiver: Callable[[str, int], None] | None = None
@@ -18,13 +20,7 @@ _receiver: Callable[[str, int], None] | None = None
 
 def printable(text: str) -> str:
     """Text with control characters escaped, so that a file name or label cannot drive the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def spreadsheet_text(cell: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
-    cell = printable(cell)
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    return "".join(char if char.isprintable() or char in HARMLESS else ascii(char)[1:-1] for char in text)
 
 
 def short_list(names: Sequence[str]) -> str:

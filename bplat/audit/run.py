@@ -1,27 +1,36 @@
 """An audit of all of a data set's splits together."""
 
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bplat.audit.features import open_network
-from bplat.audit.labels import judge_labels
-from bplat.data.duplicates import THUMBNAIL_SIZE, duplicate_groups
-from bplat.data.inspection import Inspection
+from bplat.audit.labels import Separation, judge_labels
+from bplat.data.duplicates import duplicate_groups, joined
+from bplat.data.inspection import inspected
 from bplat.data.names import ordered
 from bplat.data.samples import Dataset, Sample
-from bplat.errors import BplatError
-from bplat.progress import warn
-
-MOST_DOUBTED = 0.25  # of the images; past it, the fault more likely lies with the features than with the labels
+from bplat.errors import ImageError
+from bplat.images.decode import open_image
+from bplat.parallel import map_ahead
+from bplat.progress import short_list, warn
 
 
 @dataclass(frozen=True)
 class Picture:
     sample: Sample
     split: str
+    row: int  # its place among all the pictures, and in the corrected table
+
+    @property
+    def file(self) -> str:
+        """The path that opens it, or its shard and row."""
+        return self.sample.name if self.sample.packed else self.sample.file
 
 
 @dataclass(frozen=True)
@@ -32,27 +41,83 @@ class Suspect:
 
 
 @dataclass(frozen=True)
+class Size:
+    width: int
+    height: int
+    file_bytes: int
+
+
+@dataclass(frozen=True)
+class Copies:
+    """A group of near-duplicates."""
+
+    sizes: dict[Picture, Size]
+    best: Picture  # the one to keep
+
+    @property
+    def crosses_splits(self) -> bool:
+        return len({picture.split for picture in self.sizes}) > 1
+
+    @property
+    def crosses_labels(self) -> bool:
+        return len({picture.sample.label for picture in self.sizes}) > 1
+
+
+@dataclass(frozen=True)
 class Audit:
-    dataset: str
+    dataset: Dataset  # of the images that could be read
     network: str
-    images: int
+    pictures: list[Picture]
     suspects: list[Suspect]  # the likeliest to be wrong first
-    duplicates: list[list[Picture]]  # those that cross splits or labels first
+    unjudged: list[Picture]
+    separation: Separation | None
+    shuffled_suspects: int
+    duplicates: list[Copies]  # those that cross splits or labels first
+
+    @property
+    def has_splits(self) -> bool:
+        return len(self.dataset.splits) > 1
+
+    def caution(self) -> str:
+        """Why the suspects should not be believed, if that is so."""
+        counts = (
+            f"they doubt {len(self.suspects):,} labels, and {self.shuffled_suspects:,} when the labels are shuffled"
+        )
+        if self.separation == "none":
+            return (
+                f"These features cannot tell the classes apart: {counts}. The suspects are little better than guesses."
+            )
+        if self.separation == "poor":
+            return f"These features cannot tell the classes apart well: {counts}. Expect many false alarms."
+        return ""
+
+    def findings(self) -> list[str]:
+        sentences = []
+        if judged := len(self.pictures) - len(self.unjudged):
+            sentences.append(f"Of {judged:,} images, {len(self.suspects):,} may have the wrong label.")
+        if self.unjudged:
+            count = f"{len(self.unjudged):,} of the labels" if judged else "The labels"
+            sentences.append(f"{count} could not be checked, because {self.why_unjudged()}.")
+        if skipped := sum(map(len, self.dataset.skipped.values())):
+            sentences.append(f"Images that could not be read or used: {skipped:,}.")
+        across = (
+            f" ({sum(group.crosses_splits for group in self.duplicates):,} across splits)" if self.has_splits else ""
+        )
+        return [*sentences, f"Groups of near-duplicates: {len(self.duplicates):,}{across}."]
 
     def verdict(self) -> str:
-        sentences = [f"Of {self.images:,} images, {len(self.suspects):,} may have the wrong label."]
-        if len(self.suspects) > MOST_DOUBTED * self.images:
-            sentences.append(
-                "So many suggest that these features tell the classes apart poorly, so expect false alarms."
-            )
-        across = sum(map(crosses_splits, self.duplicates))
-        sentences.append(f"Groups of near-duplicates: {len(self.duplicates):,} ({across:,} across splits).")
-        return " ".join(sentences)
+        return " ".join([self.caution(), *self.findings()]).strip()
+
+    def why_unjudged(self) -> str:
+        if len({picture.sample.label for picture in self.pictures}) == 1:
+            return "there is only one class"
+        classes = short_list(ordered(picture.sample.label for picture in self.unjudged))
+        return f"that takes unrelated pictures of the same class and of another (see {classes})"
 
     def as_dict(self) -> dict[str, Any]:
         suspects = [
             {
-                "file": file_of(suspect.picture.sample),
+                "file": suspect.picture.file,
                 "label": suspect.picture.sample.label,
                 "suggested": suspect.suggested,
                 "score": round(suspect.score, 6),
@@ -60,59 +125,77 @@ class Audit:
             }
             for suspect in self.suspects
         ]
-        duplicates = [[file_of(picture.sample) for picture in group] for group in self.duplicates]
-        return {"suspects": suspects, "duplicates": duplicates, "images": self.images, "features": self.network}
+        return {
+            "verdict": self.verdict(),
+            "separation": self.separation,
+            "suspects": suspects,
+            "duplicates": [[picture.file for picture in group.sizes] for group in self.duplicates],
+            "keep": [group.best.file for group in self.duplicates],
+            "unjudged": [picture.file for picture in self.unjudged],
+            "skipped_files": self.dataset.skipped,
+            "warnings": self.dataset.warnings,
+            "images": len(self.pictures),
+            "features": self.network,
+        }
 
 
 def audit_dataset(
-    dataset: Dataset, model: str | PathLike[str] | None = None, *, device: str = "auto", threads: int | None = None
+    listed: Dataset, model: str | PathLike[str] | None = None, *, device: str = "auto", threads: int | None = None
 ) -> Audit:
+    thumbnails: list[NDArray[np.uint8]] = []
     with open_network(model, device, threads) as network:
-        pictures, thumbnails = _readable(dataset)
-        features = network.features([picture.sample for picture in pictures])
-    classes = ordered(picture.sample.label for picture in pictures)
+        dataset = inspected(listed, thumbnails.append)
+        for line in dataset.warnings[len(listed.warnings) :]:
+            warn(line)
+        found = [(sample, split) for split, samples in dataset.splits.items() for sample in samples]
+        pictures = [Picture(sample, split, row) for row, (sample, split) in enumerate(found)]
+        samples = [picture.sample for picture in pictures]
+        features = network.features(samples)
+    classes = ordered(sample.label for sample in samples)
     indices = {name: index for index, name in enumerate(classes)}
-    labels = np.array([indices[picture.sample.label] for picture in pictures])
+    labels = np.array([indices[sample.label] for sample in samples])
 
-    groups = duplicate_groups(thumbnails)
-    verdicts = judge_labels(features, labels, groups)
-    if unjudged := int(np.isnan(verdicts.scores).sum()):
-        warn(f"the labels of {unjudged:,} images cannot be checked: that takes two classes, each with other images")
+    copies = duplicate_groups(np.stack(thumbnails))
+    verdicts = judge_labels(features, labels, joined(copies, [sample.group for sample in samples]))
     doubted = np.flatnonzero(verdicts.scores > 0.5).tolist()
     suspects = [Suspect(pictures[i], classes[verdicts.rivals[i]], float(verdicts.scores[i])) for i in doubted]
-    suspects.sort(key=lambda suspect: -suspect.score)
-    return Audit(dataset.name, network.name, len(pictures), suspects, _duplicates(pictures, groups.tolist()))
+    return Audit(
+        dataset=dataset,
+        network=network.name,
+        pictures=pictures,
+        suspects=sorted(suspects, key=lambda suspect: -suspect.score),
+        unjudged=[pictures[i] for i in np.flatnonzero(np.isnan(verdicts.scores))],
+        separation=verdicts.separation,
+        shuffled_suspects=verdicts.shuffled_suspects,
+        duplicates=_duplicates(pictures, copies.tolist(), set(doubted)),
+    )
 
 
-def file_of(sample: Sample) -> str:
-    """The path that opens the image, or its shard and row."""
-    return sample.name if sample.packed else sample.file
-
-
-def crosses_splits(group: list[Picture]) -> bool:
-    return len({picture.split for picture in group}) > 1
-
-
-def crosses_labels(group: list[Picture]) -> bool:
-    return len({picture.sample.label for picture in group}) > 1
-
-
-def _readable(dataset: Dataset) -> tuple[list[Picture], np.ndarray]:
-    inspection, pictures, thumbnails = Inspection(), [], []
-    for split, samples in dataset.splits.items():
-        for item in inspection.load(split, samples, THUMBNAIL_SIZE, "squash", f"reading {split}"):
-            pictures.append(Picture(item.sample, split))
-            thumbnails.append(item.pixels)
-    for line in inspection.warnings(dataset):
-        warn(line)
-    if not pictures:
-        raise BplatError("none of the images could be read")
-    return pictures, np.stack(thumbnails)
-
-
-def _duplicates(pictures: list[Picture], groups: list[int]) -> list[list[Picture]]:
-    members: dict[int, list[Picture]] = {}
+def _duplicates(pictures: list[Picture], groups: list[int], doubted_rows: set[int]) -> list[Copies]:
+    members = defaultdict(list)
     for picture, group in zip(pictures, groups, strict=True):
-        members.setdefault(group, []).append(picture)
-    found = [group for group in members.values() if len(group) > 1]
-    return sorted(found, key=lambda group: (crosses_splits(group), crosses_labels(group), len(group)), reverse=True)
+        members[group].append(picture)
+    repeated = [group for group in members.values() if len(group) > 1]
+    found = map_ahead(lambda group: _copies(group, doubted_rows), repeated)
+    return sorted(found, key=lambda group: (group.crosses_splits, group.crosses_labels, len(group.sizes)), reverse=True)
+
+
+def _copies(pictures: list[Picture], doubted_rows: set[int]) -> Copies:
+    """Keep the largest whose label is not in doubt. Of equals, one that is scored, so that scores stay comparable."""
+    sizes = {picture: _size(picture.sample) for picture in pictures}
+    trusted = {picture.sample.label for picture in pictures if picture.row not in doubted_rows}
+
+    def merit(picture: Picture) -> tuple[int, ...]:
+        size, sample = sizes[picture], picture.sample
+        pixels = size.width * size.height
+        return sample.label in trusted, pixels, size.file_bytes, picture.split != "train", -len(sample.name)
+
+    return Copies(sizes, max(pictures, key=merit))
+
+
+def _size(sample: Sample) -> Size:
+    with suppress(ImageError, OSError):  # it may have gone since it was compared
+        data = sample.read()
+        width, height = open_image(data, 1).info["stored_size"]
+        return Size(width, height, len(data))
+    return Size(0, 0, 0)

@@ -6,8 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from bplat.cli.options import DATA_HELP, Device, Json, LabelColumn, PathColumn, Threads
-from bplat.errors import BplatError
+from bplat.cli.options import DATA_HELP, Device, Exclude, Group, Json, LabelColumn, Layout, PathColumn, Threads
 from bplat.progress import note, printable
 
 DEFAULT_PAGE = Path("audit.html")
@@ -24,22 +23,26 @@ def audit(
     as_json: Json = False,
     label_column: LabelColumn = None,
     path_column: PathColumn = None,
+    exclude: Exclude = None,
+    layout: Layout = None,
+    group: Group = None,
     device: Device = "auto",
     threads: Threads = None,
 ) -> None:
-    """List the images whose labels are probably wrong, and the near-duplicates. The data is not changed."""
-    from bplat.audit.page import page
+    """Find probably wrong labels and near-duplicates, on a page that writes a corrected table. No data is changed."""
+    from bplat.audit.page import check_destination, page
     from bplat.audit.run import audit_dataset
+    from bplat.data.reading import Reading
     from bplat.data.sources import open_dataset
     from bplat.files import write_atomically
 
-    if out and out.suffix.lower() not in (".html", ".htm"):
-        raise BplatError(f"cannot write {out}: the name of the page must end in .html")
-    dataset = open_dataset(data, label_column=label_column, path_column=path_column)
-    result = audit_dataset(dataset, model, device=device, threads=threads)
+    if out := out or (None if as_json else DEFAULT_PAGE):
+        check_destination(out)
+    reading = Reading(label_column, path_column, exclude, layout, group)
+    result = audit_dataset(open_dataset(data, reading), model, device=device, threads=threads)
     if as_json:
         print(json.dumps(result.as_dict()))
-    if out or not as_json:
-        write_atomically(out := out or DEFAULT_PAGE, page(result))
+    if out:
+        write_atomically(out, page(result, [data, *reading.flags()]))
         say = note if as_json else print
         say(printable(f"{result.verdict()} See {out}"))

@@ -1,4 +1,6 @@
+import csv
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -7,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image, ImageEnhance, ImageOps
+from playwright.sync_api import expect
 
 from bplat import pretrained
 from bplat.audit.labels import judge_labels
@@ -14,7 +17,13 @@ from bplat.data.duplicates import THUMBNAIL_SIZE, duplicate_groups
 from bplat.images.drawn import drawn_images
 from bplat.images.fit import to_input
 from bplat.model import hub
+from tests.bplat.layout_files import shard
 from tests.pictures import CAT, encode, write_classes
+from tests.training.runs import TINY, card
+
+pytest_plugins = ["tests.browser"]
+
+QUICK = ["--model", pretrained.GRAPH, "--threads", "1", "--device", "cpu"]
 
 
 def clusters(count=300, classes=3):
@@ -45,6 +54,16 @@ def test_copies_cannot_vouch_for_each_other():
 def test_an_image_with_nothing_to_compare_it_to_is_not_judged(labels, judged):
     scores = judge_labels(clusters(len(labels))[0], np.array(labels), np.arange(len(labels))).scores
     assert np.isfinite(scores).sum() == judged
+
+
+@pytest.mark.parametrize("classes", [2, 5])
+def test_classes_that_overlap_are_told_from_labels_that_are_wrong(classes):
+    (features, labels), random, alone = clusters(600, classes), np.random.default_rng(1), np.arange(600)
+    noisy = np.where(random.random(600) < 0.2, (labels + 1) % classes, labels)
+    blurred = features + random.normal(0, 3.5, features.shape).astype(np.float32)
+    assert judge_labels(features, noisy, alone).separation == "good"
+    assert judge_labels(blurred, labels, alone).separation == "poor"
+    assert judge_labels(features, random.permutation(labels), alone).separation == "none"
 
 
 def test_edited_copies_are_grouped_and_different_pictures_are_not():
@@ -99,3 +118,83 @@ def test_the_page_shows_thumbnails_and_keeps_names_as_text(faulty, cli, bundled,
     assert "blue/&lt;b&gt;.png" in page and "blue/<b>" not in page
     assert "in different splits" in page and page.count("data:image/jpeg;base64,") >= 3
     assert "must end in .html" in cli("audit", "--data", faulty, "--out", "data/train/red/1.png").err
+
+
+def test_features_that_cannot_tell_the_classes_apart_are_said_first(cli):
+    write_classes(Path("data"), {"a": 20, "b": 20})
+    assert cli("audit", "--data", "data", *QUICK).out.startswith("These features cannot tell the classes apart")
+    page = Path("audit.html").read_text()
+    assert page.index("cannot tell the classes apart") < page.index("may have the wrong label")
+
+
+@pytest.mark.parametrize(
+    ("counts", "flags", "unjudged"),
+    [({"red": 4}, [], 4), ({"red": 6, "blue": 6, "green": 1}, [], 1), ({"red": 4, "blue": 4}, ["--group", "(red)"], 4)],
+)
+def test_what_could_not_be_read_or_judged_is_listed(counts, flags, unjudged, cli):
+    write_classes(Path("data"), counts)
+    Path("data/red/broken.png").write_bytes(b"\x89PNG\r\n\x1a\n")
+    found = json.loads(cli("audit", "--data", "data", "--json", "--out", "a.html", *flags, *QUICK).out)
+    assert len(found["unjudged"]) == unjudged and list(found["skipped_files"].values()) == [["red/broken.png"]]
+    text = Path("a.html").read_text().partition("<main>")[2].partition("</main>")[0]
+    assert "could not be checked" in text and "<li>red/broken.png" in text
+    assert "split" not in text + found["verdict"] and "(train)" not in text
+
+
+def test_the_page_replaces_only_another_audit(faulty, cli):
+    Path("audit.html").write_text("<title>A run's report</title>")
+    assert "audit.html exists, and is not an audit" in cli("audit", "--data", faulty, *QUICK).err
+    assert [cli("audit", "--data", faulty, "--out", "a.html", *QUICK).code for _ in range(2)] == [0, 0]
+
+
+def test_for_parquet_the_page_gives_commands_that_lead_to_one_with_choices(cli, page):
+    shard("x.parquet")()
+    cli("audit", "--data", "x.parquet", "--exclude", "*#0", *QUICK)
+    page.goto(Path("audit.html").absolute().as_uri())
+    expect(page.locator("#download")).to_be_hidden()
+    for command in page.locator(".command").all_inner_texts():
+        assert cli(*shlex.split(command)[1:], *(QUICK if "audit" in command else [])).code == 0
+    page.reload()
+    expect(page.locator("#download")).to_be_visible()
+    expect(page.locator("main")).to_contain_text("all 20 readable images")
+
+
+def test_choices_survive_a_reload_and_give_a_table_that_trains(faulty, cli, page, monkeypatch):
+    for split in ("train", "test"):
+        Path(f"data/{split}/green").rename(f'data/{split}/=grün, "<!--<script>')
+    with Image.open(CAT) as photo:
+        photo.save("data/train/red/large.jpg")
+        photo.reduce(2).save("data/train/red/half.jpg")
+    cli("audit", "--data", faulty, *QUICK)
+    page.goto(Path("audit.html").absolute().as_uri())
+
+    def figure(name):
+        return page.locator("figure", has_text=name).last
+
+    figure("blue/<b>.png").get_by_label("Relabel as red").check()
+    expect(figure("large.jpg")).to_contain_text("suggested")
+    figure("large.jpg").get_by_title("Enlarge").click()
+    with Image.open(CAT) as photo:  # the file itself, which has more detail than the page holds
+        expect(page.locator("dialog img")).to_have_js_property("naturalWidth", photo.width)
+    page.locator("dialog select").select_option(label='=grün, "<!--<script>')
+    page.get_by_role("button", name="Close").click()
+    page.locator("section", has_text="half.jpg").get_by_role("button", name="Keep the suggested one").click()
+    figure("copy.png").get_by_label("Drop").check()
+
+    page.reload()
+    expect(page.locator("#tally")).to_have_text("2 relabelled, 2 dropped")
+    expect(figure("half.jpg").get_by_label("Drop")).to_be_checked()
+    with page.expect_download() as started:
+        page.locator("#download").click()
+    started.value.save_as(table := Path("downloads", started.value.suggested_filename))
+    with table.open(encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    labels = {Path(row["path"]).name: row["label"] for row in rows}
+    assert (labels["<b>.png"], labels["large.jpg"]) == ("red", "'=grün, \"<!--<script>")
+    assert len(rows) == 43 and not {"half.jpg", "copy.png", "broken.png"} & set(labels)
+
+    monkeypatch.chdir("downloads")
+    command = shlex.split(page.locator(".command").inner_text())
+    outcome = cli(*command[1:], "--out", "run", "--epochs", 1, "--img-size", 16, *TINY)
+    assert outcome.code == 0 and "images listed: 37 train, 6 test" in outcome.err
+    assert card("run").classes == ['=grün, "<!--<script>', "blue", "red"]

@@ -9,7 +9,6 @@ import pytest
 
 from bplat import Classifier
 from bplat.parallel import map_ahead
-from bplat.progress import spreadsheet_text
 from tests.pictures import CAT, drawn_png
 
 ORT = ["--backend", "onnxruntime", "--device", "cpu"]
@@ -38,11 +37,6 @@ def test_json_lines_and_the_table_agree(cli):
     table = cli("classify", CAT, *ORT)
     assert f"{first['predictions'][0]['label']} {first['predictions'][0]['score']:.1%}" in table.out
     assert "bundled" in table.err
-
-
-@pytest.mark.parametrize("cell", ["=1+1", "+1", "-1", "@SUM(A1)", " =1", "\t=1", "\r=1"])
-def test_no_cell_runs_as_a_formula(cell):
-    assert spreadsheet_text(cell)[0] in "'\\"
 
 
 def test_decoding_never_runs_far_ahead_of_its_reader():

@@ -218,7 +218,6 @@ def test_groups_come_from_a_pattern_or_from_any_tables_column(source, step, grou
     dataset = open_dataset(source, group=group)
     assert {(s.label, s.group) for s in dataset.splits["train"]} == {(c, str(i)) for c in CLASSES for i in range(7)}
     assert dataset.warnings == []
-    assert {sample.group for sample in unlabelled_samples(source, group)} <= {"", *map(str, range(7))}
 
 
 @pytest.mark.parametrize(
@@ -241,7 +240,13 @@ def test_pictures_without_a_group_and_groups_in_two_splits_are_warned_of():
     images("d/{s}/{c}/{i}.png")()
     warnings = " ".join(open_dataset("d", group="(cat|dog)").warnings)
     assert "no group is given for 7 images" in warnings and "score of the val split: cat, dog" in warnings
-    assert {sample.group for sample in unlabelled_samples("d", "(cat|dog)")} == {"cat", "dog", ""}
+
+
+def test_unlabelled_pictures_get_a_group_where_there_is_one():
+    build([FOLDERS, table("d/x.csv", "path,patient\n", "img/{c}/{i}.png,{i}")])
+    assert {sample.group for sample in unlabelled_samples("d/img", "(cat|dog)")} == {"cat", "dog", ""}
+    assert {sample.group for sample in unlabelled_samples("d/x.csv", "patient")} == set("0123456")
+    assert {sample.group for sample in unlabelled_samples("d/img", "patient")} == {""}
 
 
 @pytest.mark.parametrize(
