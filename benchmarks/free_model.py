@@ -11,13 +11,14 @@ import numpy as np
 from bplat.cli import main
 from bplat.runtime.backend import Outputs, Pixels
 from bplat.runtime.loaded import LoadedModel
-from bplat.serve import app, service
+from bplat.serve import service
+from bplat.serve.http import middleware
 
 
 class FreeModel(LoadedModel):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.concurrency, self.decodes_in_batch_threads = 1, False
+        self.concurrency = 1
         self._one = super().run(np.zeros((1, self.card.size, self.card.size, 3), np.uint8))
 
     def run(self, images: Pixels, alone: bool = True) -> Outputs:
@@ -29,5 +30,5 @@ class FreeModel(LoadedModel):
 if __name__ == "__main__":
     service.LoadedModel = FreeModel  # type: ignore[misc]
     if os.environ.get("WITHOUT_FAST_PATH"):  # to measure what it gains
-        app.FastPath = lambda inner: inner  # type: ignore[assignment,misc,return-value]
+        middleware.FAST_PATH = ""
     main()

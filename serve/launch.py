@@ -18,11 +18,11 @@ def serve(settings: Settings) -> int:
     with _bind(settings) as listener:  # first, since loading may take minutes
         log_as_json()
         if workers > 1:
-            from bplat.serve.supervisor import supervise
+            from bplat.serve.workers.supervisor import supervise
 
             return supervise(settings, workers, listener)
         with stray_output_as_json():
-            from bplat.serve.server import Server
+            from bplat.serve.http.server import Server
             from bplat.serve.service import Service
 
             server = Server(load_interruptibly(lambda: Service(settings)))

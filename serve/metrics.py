@@ -12,7 +12,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
-from bplat.serve.admission import Admission
+from bplat.serve.scheduling.limits import Limits
 
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 BATCH_SIZES = [2**power for power in range(9)]
@@ -20,10 +20,10 @@ NO_MODEL = ""  # the label of a request that named no known model, or was refuse
 
 
 class Metrics:
-    def __init__(self, admission: Admission, folder: Path | None = None) -> None:
+    def __init__(self, limits: Limits, folder: Path | None = None) -> None:
         """`folder` is where the workers write, if there are several."""
         self._registry = CollectorRegistry()
-        self._registry.register(_Pending(admission))
+        self._registry.register(_Pending(limits))
         if folder:
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(folder)
             # The library chose its storage as it was imported, before the fork. It would ask for the pid at each write.
@@ -66,11 +66,11 @@ class ModelMetrics:
 
 
 class _Pending(Collector):
-    def __init__(self, admission: Admission) -> None:
-        self._admission = admission
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
 
     def collect(self) -> Iterator[Metric]:
-        images, size = self._admission.images.used.total, self._admission.bytes.used.total
+        images, size = self._limits.images.used.total, self._limits.bytes.used.total
         yield GaugeMetricFamily("bplat_pending_images", "Images admitted and not yet answered.", images)
         yield GaugeMetricFamily("bplat_pending_bytes", "Bytes admitted and not yet answered.", size)
 

@@ -9,11 +9,11 @@ from pydantic import TypeAdapter, ValidationError
 from ray import serve
 
 from bplat.errors import BplatError
-from bplat.serve.app import create_app
+from bplat.serve.http.app import create_app
+from bplat.serve.http.errors import in_one_line
 from bplat.serve.logs import log_as_json
-from bplat.serve.model_sources import parse_models, split_models
 from bplat.serve.service import Service
-from bplat.serve.settings import Settings
+from bplat.serve.settings import Settings, parse_models, split_models
 
 SCALING = {"replicas": 1, "max_replicas": 0, "cpus": 1, "gpus": 0}
 SETTINGS = {setting.name for setting in fields(Settings)} - {"models"} | {"model", "name"}
@@ -33,7 +33,7 @@ def application(arguments: dict[str, Any]) -> serve.Application:
         scaling = TypeAdapter(dict[str, float]).validate_python({k: arguments.get(k, v) for k, v in SCALING.items()})
         settings = _read_settings(arguments)
     except ValidationError as error:
-        raise BplatError("; ".join(f"{fault['loc'][0]}: {fault['msg']}" for fault in error.errors())) from None
+        raise BplatError(in_one_line(error.errors())) from None
     settings = replace(
         settings,
         threads=settings.threads or max(1, math.floor(scaling["cpus"])),

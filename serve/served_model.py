@@ -1,24 +1,31 @@
 """One loaded model, with its name and its queue."""
 
+import asyncio
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-from bplat.errors import ImageError
+from bplat.card import Card
 from bplat.explain.maps import Explainer
+from bplat.images.fit import Box, field_of_view, fit
 from bplat.runtime.backend import Logits, Outputs, Pixels
 from bplat.runtime.loaded import LoadedModel
-from bplat.serve.admission import Admission
-from bplat.serve.batcher import Batcher
-from bplat.serve.errors import SlowDecodeError
 from bplat.serve.metrics import Metrics, ModelMetrics
+from bplat.serve.scheduling.batcher import Batcher, Threads
+from bplat.serve.scheduling.decoder import Target
+from bplat.serve.scheduling.limits import Limits
 
-Input = Pixels | Callable[[], Pixels]  # an image, or a decode that its batch's thread will do
+
+@dataclass(frozen=True, slots=True)
+class ImageInput:
+    pixels: Pixels
+    view: Box  # what the pixels cover of the upright image
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,18 +41,19 @@ class ServedModel:
     Each has batch threads of its own, so a quick model never waits for a slow one's batch.
     """
 
-    def __init__(self, loaded: LoadedModel, name: str, max_batch: int, admission: Admission, metrics: Metrics) -> None:
+    def __init__(self, loaded: LoadedModel, name: str, max_batch: int, limits: Limits, metrics: Metrics) -> None:
         self.loaded, self.card, self.name = loaded, loaded.card, name
         self.metrics = ModelMetrics(metrics, name)
-        self.explainer, self.explain_thread = Explainer(loaded), ThreadPoolExecutor(1, "explain")
+        self.input = Target(self.card.size, partial(_to_input, self.card), self.metrics.decode)
+        self.explainer, self.explain_thread = Explainer(loaded), Threads(1)
         self.identity: dict[str, Any] = {"model": name, "version": self.card.version, "artifact": loaded.artifact_id}
         if not self.card.trained:
             self.identity["trained"] = False
-        self.requests = 0  # that are using it now
-        self._admission = admission
-        self._batcher = Batcher[Input, ImageOutputs](self._run_batch, loaded.concurrency, max_batch, self.metrics)
+        self._holders = 1  # the service, until a reload, and each request that is using it
+        self._pending_images = limits.images.used
+        self._batcher = Batcher[Pixels, ImageOutputs](self._run_batch, loaded.concurrency, max_batch, self.metrics)
 
-    async def infer(self, images: Sequence[Input], deadline: float) -> list[ImageOutputs]:
+    async def infer(self, images: Sequence[Pixels], deadline: float) -> list[ImageOutputs]:
         return await self._batcher.run(images, deadline)
 
     def answers(self, outputs: Outputs) -> list[ImageOutputs]:
@@ -55,32 +63,29 @@ class ServedModel:
         unfamiliar = self.loaded.unfamiliar(outputs) or absent
         return [ImageOutputs(*row) for row in zip(outputs.logits, embeddings, unfamiliar, strict=True)]
 
-    def close(self) -> None:
+    def hold(self) -> None:
+        self._holders += 1
+
+    def release(self) -> None:
+        """The last holder to let go closes it."""
+        self._holders -= 1
+        if not self._holders:
+            asyncio.get_running_loop().run_in_executor(None, self._close)
+
+    def _close(self) -> None:
         """Blocks while threads finish the work of callers who have left."""
         self._batcher.close()
-        self.explain_thread.shutdown()
-        self.loaded.close()
         del self._batcher  # it refers back to this object
+        self.explain_thread.close()
+        self.loaded.close()
 
-    def _run_batch(self, inputs: list[Input]) -> list[ImageOutputs | Exception]:
-        results: list[Any] = [pixels_or_error(each) for each in inputs]
-        decoded = [place for place, result in enumerate(results) if not isinstance(result, Exception)]
-        if not decoded:
-            return results
+    def _run_batch(self, images: list[Pixels]) -> list[ImageOutputs]:
         start = time.perf_counter()
-        images = np.stack([results[place] for place in decoded])
-        answers = self.answers(self.loaded.run(images, alone=self._admission.images.used.total <= 1))
+        answers = self.answers(self.loaded.run(np.stack(images), alone=self._pending_images.total <= 1))
         self.metrics.inference.observe(time.perf_counter() - start)
-        self.metrics.batch_size.observe(len(decoded))
-        for place, answer in zip(decoded, answers, strict=True):
-            results[place] = answer
-        return results
+        self.metrics.batch_size.observe(len(images))
+        return answers
 
 
-def pixels_or_error(image: Input) -> Pixels | Exception:
-    try:
-        return image() if callable(image) else image
-    except (ImageError, SlowDecodeError) as error:
-        return type(error)(*error.args)  # a fresh one, whose traceback does not keep the whole batch alive
-    except Exception as error:
-        return error
+def _to_input(card: Card, upright: Image.Image) -> ImageInput:
+    return ImageInput(fit(upright, card.size, card.resize), field_of_view(*upright.size, card.resize))

@@ -8,29 +8,31 @@ from pathlib import Path
 from bplat.errors import BplatError, DeviceFaultError
 from bplat.machine import release_freed_memory, usable_cores
 from bplat.runtime.loaded import LoadedModel
-from bplat.serve.decoder import Decoder
-from bplat.serve.errors import Refusal
-from bplat.serve.limits import SharedLimits
 from bplat.serve.logs import log
 from bplat.serve.metrics import Metrics
+from bplat.serve.scheduling.decoder import Decoder
+from bplat.serve.scheduling.limits import Limits
 from bplat.serve.served_model import ServedModel
 from bplat.serve.settings import Settings
+
+
+class UnknownModelError(Exception):
+    """No model is served under the name."""
 
 
 class Service:
     def __init__(
         self,
         settings: Settings,
-        limits: SharedLimits | None = None,
+        limits: Limits | None = None,
         metrics_folder: Path | None = None,
         log_notes: bool = True,
     ) -> None:
         """A worker is given the limits and the folder that it shares with the others."""
-        limits = limits or SharedLimits(settings)
-        self.settings, self.admission = settings, limits.admission
-        self.metrics = Metrics(self.admission, metrics_folder)
+        self.settings, self.limits = settings, limits or Limits(settings)
+        self.metrics = Metrics(self.limits, metrics_folder)
         self.threads = settings.threads or usable_cores()
-        self.decoder = Decoder(limits.budget, round(settings.max_megapixels * 1e6), self.threads)
+        self.decoder = Decoder(self.limits.decoding, round(settings.max_megapixels * 1e6), self.threads)
         self.draining = self.faulted = False
         self.on_fault: Callable[[], None] = lambda: None
         self._reloading, self._log_notes = asyncio.Lock(), log_notes
@@ -50,13 +52,8 @@ class Service:
     def model(self, name: str | None) -> ServedModel:
         model = self.models.get(self.names[0] if name is None else name)
         if model is None:
-            raise Refusal(404, f"no such model: this service has {', '.join(self.names)}")
+            raise UnknownModelError(f"no such model: this service has {', '.join(self.names)}")
         return model
-
-    def release(self, model: ServedModel) -> None:
-        """A request has finished with the model."""
-        model.requests -= 1
-        self._close_if_unused(model)
 
     def fault(self, error: DeviceFaultError) -> None:
         if not self.faulted:
@@ -80,7 +77,7 @@ class Service:
             log("reload failed: keeping the old model", "error", model=name, cause=str(error), **details)
         else:
             old, self.models[name] = self.models[name], new
-            self._close_if_unused(old)
+            old.release()
             self.metrics.reloads.labels(name, "ok").inc()
             log("reloaded", **new.identity)
 
@@ -95,17 +92,9 @@ class Service:
             max_batch=settings.max_batch,
             concurrent=True,
         )
-        model = ServedModel(loaded, name or loaded.card.name, settings.max_batch, self.admission, self.metrics)
+        model = ServedModel(loaded, name or loaded.card.name, settings.max_batch, self.limits, self.metrics)
         if self._log_notes:
             for note in loaded.notes:
                 log(note, model=model.name, artifact=loaded.artifact_id)
         release_freed_memory()
         return model
-
-    def _close_if_unused(self, model: ServedModel) -> None:
-        def close() -> None:
-            model.close()
-            release_freed_memory()
-
-        if not model.requests and self.models[model.name] is not model:
-            asyncio.get_running_loop().run_in_executor(None, close)

@@ -8,8 +8,7 @@ from typer import Context, Option
 
 from bplat.cli.options import Backend, Device
 from bplat.errors import BplatError
-from bplat.serve.model_sources import parse_models, split_models
-from bplat.serve.settings import Settings, parse_port, parse_workers
+from bplat.serve.settings import Settings, parse_models, parse_port, parse_workers, split_models
 
 LIMITS = "Limits"
 

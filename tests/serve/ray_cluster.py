@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import socket
 import sys
 import threading
@@ -21,8 +20,10 @@ from bplat.serve.ray_serve import application
 
 
 def replicas():
-    details = serve.context._get_global_client().get_serve_details()["applications"]["default"]["deployments"]["Bplat"]
-    return {replica["pid"] for replica in details["replicas"] if replica["state"] == "RUNNING"}
+    """The names of their actors, once both are running."""
+    names = {actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True) if "Bplat" in actor["name"]}
+    states = serve.status().applications["default"].deployments["Bplat"].replica_states
+    return names if states.get("RUNNING") == 2 else set()
 
 
 def load():
@@ -59,7 +60,7 @@ if __name__ == "__main__":
         try:
             wait_for(lambda: len(seen) > 20)
             victim = min(replicas())
-            os.kill(victim, signal.SIGKILL)
+            ray.kill(ray.get_actor(victim, namespace="serve"))
             wait_for(lambda: len(replicas() - {victim}) == 2)
             count = len(seen)
             wait_for(lambda: len(seen) > count + 20)

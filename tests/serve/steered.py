@@ -17,7 +17,9 @@ from bplat.cli import main
 from bplat.errors import DeviceFaultError, OutOfMemoryError
 from bplat.runtime import choice
 from bplat.runtime.loaded import LoadedModel
-from bplat.serve import batcher, decoder, routes, worker
+from bplat.serve.http import routes
+from bplat.serve.scheduling import batcher, decoder
+from bplat.serve.workers import worker
 
 real_init, real_run, real_as_seen = LoadedModel.__init__, LoadedModel.run, decoder.as_seen
 FAILURES = {

@@ -7,9 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from bplat.serve import batcher
-from bplat.serve.admission import Admission
 from bplat.serve.metrics import Metrics, ModelMetrics
+from bplat.serve.scheduling import batcher
+from bplat.serve.scheduling.limits import Limits
+from bplat.serve.settings import Settings
 
 LATER = 10**6
 
@@ -21,7 +22,8 @@ class Rig:
         self.now, self.seconds_each, self.batches, self.open = 0.0, seconds_each, [], threading.Event()
         clock = SimpleNamespace(monotonic=lambda: self.now, perf_counter=lambda: self.now)
         monkeypatch.setattr(batcher, "time", clock)
-        self.batcher = batcher.Batcher(self.run_batch, threads, max_batch, ModelMetrics(Metrics(Admission(1, 1)), "m"))
+        metrics = ModelMetrics(Metrics(Limits(Settings())), "m")
+        self.batcher = batcher.Batcher(self.run_batch, threads, max_batch, metrics)
 
     def run_batch(self, items):
         self.batches.append(items)

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image
 
 from bplat.images.fit import to_input
 from bplat.runtime.loaded import LoadedModel
-from bplat.serve.preview import draw_preview
+from bplat.serve.http.page import draw_preview
 from tests.pictures import CAT, drawn_png, encode
 
 PHOTO = CAT.read_bytes()
@@ -176,7 +176,7 @@ def test_the_preview_is_upright_undistorted_and_small(server):
 
 @pytest.mark.parametrize(("resize", "view"), [("crop", (0.28125, 0.0625, 0.71875, 0.9375)), ("pad", (0, 0, 1, 1))])
 def test_the_preview_leaves_out_what_is_cropped_and_what_is_padded(resize, view):
-    assert draw_preview(Image.new("RGB", (200, 100)), resize).view == view
+    assert draw_preview(Image.new("RGB", (200, 100)), resize)[1] == view
 
 
 def test_requests_are_counted_and_logged_under_their_id(server):

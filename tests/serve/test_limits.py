@@ -80,9 +80,9 @@ def test_waiting_requests_are_gathered_into_batches_where_a_bad_image_fails_alon
             server.post("/classify", content=PICTURE)
         with steering("hold"):
             pool.submit(server.post, "/classify", content=PICTURE)
-            until(lambda: server.metric("bplat_stage_seconds_count", stage="decode") == 21)
+            until(lambda: server.metric("bplat_stage_seconds_count", stage="queue") == 21)
             replies = [pool.submit(server.post, "/classify", content=body) for body in bodies]
-            until(lambda: server.metric("bplat_queue_depth") == len(bodies))
+            until(lambda: server.metric("bplat_queue_depth") == 4)  # the bad images never reach it
         assert [reply.result().status_code for reply in replies] == [200, 400, 200, 415, 200, 200]
         assert server.metric("bplat_batch_size_sum") == 21 + 4
         assert server.metric("bplat_batch_size_count") == 21 + 1
@@ -108,5 +108,5 @@ def test_a_bug_shows_no_detail_a_lack_of_memory_fails_one_request_and_a_device_f
 
 def test_an_ordinary_route_reads_its_body_within_the_limits(tight):
     assert tight.post("/greet", json={"name": "Ada"}).json() == {"hello": "Ada"}
-    assert tight.post("/greet", json={}).json() == {"error": "name: Field required"}
+    assert tight.post("/greet", json={}).json() == {"error": "body.name: Field required"}
     assert tight.post("/greet", json={"name": "a" * 2**20}).status_code == 413

@@ -11,9 +11,8 @@ import pytest
 from bplat import pretrained
 from bplat.errors import BplatError
 from bplat.runtime.artifact import read_artifact
-from bplat.serve.model_sources import ModelSource, parse_models, split_models
 from bplat.serve.service import Service
-from bplat.serve.settings import Settings
+from bplat.serve.settings import ModelSource, Settings, parse_models, split_models
 from tests.pictures import drawn_png
 from tests.serve.page_models import variant
 from tests.serve.process import ON_CPU, STEERED, serving, steering

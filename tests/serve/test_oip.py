@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bplat.images.drawn import drawn_images
-from bplat.serve.errors import Refusal
-from bplat.serve.oip_codec import read_request
+from bplat.serve.http.errors import Refusal
+from bplat.serve.oip.codec import read_request
 from tests.pictures import drawn_png, encode
 
 NAME = "bplat-n-cifar10"
@@ -92,15 +92,15 @@ def test_a_json_tensor_is_read_the_same_however_it_is_laid_out(count, nested, in
     data = {"data": (pixels if nested else pixels.ravel()).astype(number).tolist()}
     head = {"name": "image", "datatype": "UINT8", "shape": pixels.shape}
     body = {"id": '"data": [1]', "inputs": [data | head if data_first else head | data]}
-    asked = read_request(json.dumps(body, indent=indent).encode(), None, 32, 256)
+    asked, images = read_request(json.dumps(body, indent=indent).encode(), None, 32, 256)
     assert asked.id == body["id"]
-    np.testing.assert_array_equal(asked.images, pixels)
+    np.testing.assert_array_equal(images, pixels)
 
 
 @pytest.mark.parametrize("last", ["256", "-1", "0.5", "NaN", "null", '"1"', "1 1", "[]", "1,1", "", "1" + "0" * 400])
 def test_a_json_tensor_with_one_wrong_value_is_refused(last):
     body = '{"inputs": [{"name": "image", "datatype": "UINT8", "shape": [1, 2, 2, 3], "data": [' + "1," * 11 + "%s]}]}"
-    assert read_request((body % "1").encode(), None, 2, 1).images.sum() == 12
+    assert read_request((body % "1").encode(), None, 2, 1)[1].sum() == 12
     with pytest.raises(Refusal):
         read_request((body % last).encode(), None, 2, 1)
 

@@ -1,0 +1,57 @@
+"""The FastAPI application."""
+
+import asyncio
+
+from fastapi import FastAPI, Request, Security
+from fastapi.exceptions import RequestValidationError
+from fastapi.security import HTTPBearer
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
+from starlette.staticfiles import StaticFiles
+
+from bplat import __version__
+from bplat.serve.http import page, routes
+from bplat.serve.http.errors import error_reply, in_one_line
+from bplat.serve.http.middleware import Guard, RootPath
+from bplat.serve.oip import routes as oip_routes
+from bplat.serve.service import Service
+
+
+def create_app(service: Service) -> FastAPI:
+    settings = service.settings
+    # Guard checks the key. This only describes it, which gives /docs its Authorize button.
+    security = [Security(HTTPBearer(auto_error=False))] if settings.api_key else []
+    app = FastAPI(title="bplat", version=__version__, docs_url=None, redoc_url=None, dependencies=security)
+    app.include_router(routes.router)
+    app.include_router(oip_routes.router)
+    app.include_router(page.router)
+    app.mount("/page", StaticFiles(directory=page.PAGE))
+    app.mount("/docs", StaticFiles(directory=page.SWAGGER_UI))
+
+    @app.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        return Response(await asyncio.to_thread(service.metrics.exposition), media_type=CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(RequestValidationError)
+    async def bad_parameter(_: Request, error: RequestValidationError) -> Response:
+        return error_reply(400, in_one_line(error.errors()))
+
+    @app.exception_handler(HTTPException)
+    async def bad_route(request: Request, error: HTTPException) -> Response:
+        root = request.scope.get("app_root_path", request.scope.get("root_path", ""))
+        reply = error_reply(error.status_code, f"{error.detail}: {root}/docs lists the routes")
+        reply.headers.update(error.headers or {})
+        return reply
+
+    app.add_middleware(Guard, service=service)  # the innermost: each middleware wraps those added before it
+    if settings.root_path.strip("/"):
+        paths = [*app.openapi()["paths"], "/page", "/docs", "/preview"]
+        app.add_middleware(RootPath, prefix=settings.root_path, routes=paths)
+    if origins := settings.cors_origin:  # outermost, so that a browser can read refusals too
+        exposed = ["Retry-After", "X-Request-ID"]
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
+        )
+    return app

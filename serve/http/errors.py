@@ -1,0 +1,64 @@
+"""Every failure as {"error": ...} under the fitting status."""
+
+import traceback
+from collections.abc import Iterable
+
+from pydantic_core import ErrorDetails
+from starlette.responses import JSONResponse
+
+from bplat.errors import DeviceFaultError, ImageError, ImageTooLargeError, OutOfMemoryError, UnsupportedImageError
+from bplat.explain.maps import QueryError
+from bplat.progress import printable
+from bplat.runtime.routing import NoClustersError
+from bplat.serve.logs import log
+from bplat.serve.scheduling.limits import OverloadedError
+from bplat.serve.service import UnknownModelError
+from bplat.serve.ticket import CallerGoneError, DeadlineError, SlowUploadError
+
+CALLER_GONE = 499  # nginx's status for it; logged and counted, never sent
+
+# For errors from code that knows nothing of HTTP, and whose words are fit for the caller. The first match counts.
+STATUSES: dict[type[Exception], int] = {
+    UnsupportedImageError: 415,
+    ImageTooLargeError: 413,
+    ImageError: 400,
+    QueryError: 400,
+    UnknownModelError: 404,
+    SlowUploadError: 408,
+    OverloadedError: 429,
+    CallerGoneError: CALLER_GONE,
+    NoClustersError: 501,
+    DeadlineError: 504,
+}
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def reply_to(error: Exception, request_id: str) -> JSONResponse:
+    """The details of a failure that is not the caller's go to the log, and never into the reply."""
+    if isinstance(error, Refusal):
+        return error_reply(error.status, str(error))
+    if isinstance(error, DeviceFaultError):
+        return error_reply(503, "the GPU failed, and the service is restarting")
+    if isinstance(error, OutOfMemoryError | MemoryError):
+        log("out of memory", "error", request_id=request_id, cause=str(error))
+        return error_reply(503, "the service ran out of memory for this request: try again shortly")
+    for kind, status in STATUSES.items():
+        if isinstance(error, kind):
+            return error_reply(status, str(error))
+    log("request failed", "error", request_id=request_id, traceback="".join(traceback.format_exception(error)))
+    return error_reply(500, f"internal error: the log has it under request {request_id}")
+
+
+def error_reply(status: int, message: str) -> JSONResponse:
+    return JSONResponse({"error": printable(message[:500])}, status, HEADERS.get(status))
+
+
+def in_one_line(faults: Iterable[ErrorDetails]) -> str:
+    """What pydantic found wrong, and where."""
+    return "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in faults)

@@ -1,0 +1,69 @@
+"""The web page and the API's viewer. Their links are relative and their files local, so they work anywhere."""
+
+from functools import partial
+from importlib.resources import files
+from pathlib import Path
+
+import fastapi_swagger
+from fastapi import APIRouter, Request
+from fastapi.openapi.docs import get_swagger_ui_html
+from PIL import Image
+from starlette.responses import FileResponse, Response
+
+from bplat.card import Resize
+from bplat.images.data_uri import jpeg_uri
+from bplat.images.fit import Box, field_of_view
+from bplat.serve.http.routes import read_request
+from bplat.serve.http.schemas import Parameters
+from bplat.serve.scheduling.decoder import Target
+
+PAGE = Path(__file__).parents[1] / "page"
+PAGE_POLICY = "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'"
+SWAGGER_UI = Path(fastapi_swagger.__file__).with_name("resources")
+SAMPLE = files("bplat.export") / "photos/chelsea.jpg"
+PREVIEW_SIZE = 512  # the longer side, at most
+
+router = APIRouter(include_in_schema=False)
+
+
+@router.get("/")
+async def page() -> Response:
+    return FileResponse(PAGE / "index.html", headers={"Content-Security-Policy": PAGE_POLICY})
+
+
+@router.get("/page/sample.jpg")
+async def sample() -> Response:
+    return Response(SAMPLE.read_bytes(), media_type="image/jpeg")
+
+
+@router.get("/docs")
+async def docs() -> Response:
+    return get_swagger_ui_html(
+        openapi_url="openapi.json",
+        title="bplat API",
+        swagger_js_url="docs/swagger-ui-bundle.js",
+        swagger_css_url="docs/swagger-ui.css",
+        swagger_favicon_url="docs/favicon-32x32.png",
+    )
+
+
+@router.post("/preview")
+async def preview(request: Request) -> Response:
+    """What the model sees of a picture, for a browser, which cannot show every format that the service accepts."""
+    asked = await read_request(request, Parameters)
+    draw = partial(draw_preview, resize=asked.model.card.resize)
+    image, view = await asked.decode(Target(PREVIEW_SIZE // 2, draw, asked.model.metrics.decode))
+    return asked.reply({"image": image, "view": view})
+
+
+def draw_preview(upright: Image.Image, resize: Resize) -> tuple[str, Box]:
+    """A data: URI, undistorted and without the model's padding, and the fractions of the image that it covers."""
+    width, height = upright.size
+    left, top, right, bottom = (min(max(edge, 0.0), 1.0) for edge in field_of_view(width, height, resize))
+    seen_width, seen_height = (right - left) * width, (bottom - top) * height
+    scale = min(1, PREVIEW_SIZE / max(seen_width, seen_height))
+    size = max(1, round(seen_width * scale)), max(1, round(seen_height * scale))
+    picture = upright.resize(
+        size, Image.Resampling.BICUBIC, (left * width, top * height, right * width, bottom * height)
+    )
+    return jpeg_uri(picture), (left, top, right, bottom)

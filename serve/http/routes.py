@@ -1,0 +1,145 @@
+"""The routes that take image files. In each the picture goes one way: body, decoder, batcher, model, reply."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, TypeVar
+from urllib.parse import parse_qsl
+
+from fastapi import APIRouter, Request
+from pydantic import ValidationError
+from pydantic_core import to_json
+from starlette.responses import Response
+
+from bplat.errors import ImageError
+from bplat.explain.maps import parse_query
+from bplat.progress import printable
+from bplat.runtime.predictions import top_predictions
+from bplat.serve.http import bodies, schemas
+from bplat.serve.http.errors import Refusal, in_one_line
+from bplat.serve.http.exchange import service_of, ticket_of
+from bplat.serve.http.schemas import ClassifyParameters, ExplainParameters, Parameters
+from bplat.serve.scheduling.decoder import Decoder, Target
+from bplat.serve.served_model import ImageOutputs, ServedModel
+
+P = TypeVar("P", bound=Parameters)
+T = TypeVar("T")
+
+MAX_IGNORED = 64  # names listed in a reply
+
+router = APIRouter(responses=schemas.REFUSALS)
+
+
+@dataclass(frozen=True, slots=True)
+class ImageRequest(Generic[P]):
+    files: list[bodies.Upload]
+    parameters: P
+    ignored: list[str]
+    decoder: Decoder
+    model: ServedModel
+    deadline: float
+
+    async def decode(self, target: Target[T]) -> T:
+        """For a request of one image."""
+        (image,) = await self.decoder.decode([self.files[0].data], target, self.deadline)
+        if isinstance(image, ImageError):
+            raise image
+        return image
+
+    def reply(self, fields: dict[str, Any]) -> Response:
+        content = self.model.identity | fields
+        if self.ignored:
+            content["ignored"] = self.ignored
+        return Response(to_json(content, inf_nan_mode="null"), media_type="application/json")
+
+
+async def read_request(request: Request, kind: type[P], several: bool = False) -> ImageRequest[P]:
+    """Read the images and the parameters, and charge the request to the model that it names."""
+    service, ticket, body = service_of(request), ticket_of(request), await request.body()
+    if several:
+        parser = partial(bodies.several_images, max_files=service.settings.files_per_request)
+        form = await service.decoder.parse(parser, body)
+    else:
+        form = bodies.one_image(body) if bodies.is_raw(body) else await service.decoder.parse(bodies.one_image, body)
+    parameters, ignored = _read_parameters(kind, request.scope["query_string"], form.fields)
+    model = ticket.use_model(parameters.model)
+    ticket.charge_model(len(form.files))
+    return ImageRequest(form.files, parameters, ignored, service.decoder, model, ticket.deadline)
+
+
+@router.post("/classify", response_model=schemas.Classified, openapi_extra=schemas.one_image(ClassifyParameters))
+async def classify(request: Request) -> Response:
+    """One image: the multipart field `file`, the raw body, or JSON with base64."""
+    asked = await read_request(request, ClassifyParameters)
+    image = await asked.decode(asked.model.input)
+    (answer,) = await asked.model.infer([image.pixels], asked.deadline)
+    return asked.reply(_classified(answer, asked.model, asked.parameters))
+
+
+@router.post(
+    "/classify/batch", response_model=schemas.BatchClassified, openapi_extra=schemas.several_images(ClassifyParameters)
+)
+async def classify_batch(request: Request) -> Response:
+    """Several multipart `file` fields. Each gets its predictions or its own error, in order."""
+    asked = await read_request(request, ClassifyParameters, several=True)
+    model, decoder = asked.model, asked.decoder
+    images = await decoder.decode([file.data for file in asked.files], model.input, asked.deadline)
+    sound = [image.pixels for image in images if not isinstance(image, ImageError)]
+    answers = iter(await model.infer(sound, asked.deadline))
+
+    def write_reply() -> Response:
+        results = []
+        for file, image in zip(asked.files, images, strict=True):
+            if isinstance(image, ImageError):
+                results.append({"filename": file.filename, "error": str(image)})
+            else:
+                results.append({"filename": file.filename} | _classified(next(answers), model, asked.parameters))
+        return asked.reply({"results": results})
+
+    return await decoder.slow_threads.call(write_reply)  # it may list every class for hundreds of files
+
+
+@router.post("/embed", response_model=schemas.Embedded, openapi_extra=schemas.one_image(Parameters))
+async def embed(request: Request) -> Response:
+    """The features that the model's classifier reads, for one image. 501 for a file that does not give them."""
+    asked = await read_request(request, Parameters)
+    if not asked.model.loaded.has_embeddings:
+        raise Refusal(501, f"the file of {asked.model.name} gives no embeddings: export it again with bplat export")
+    image = await asked.decode(asked.model.input)
+    (answer,) = await asked.model.infer([image.pixels], asked.deadline)
+    assert answer.embedding is not None
+    return asked.reply({"embedding": answer.embedding.tolist()})
+
+
+@router.post("/explain", response_model=schemas.Explained, openapi_extra=schemas.one_image(ExplainParameters))
+async def explain(request: Request) -> Response:
+    """Predictions, with one head's clusters and one position's attention. 501 for a model without clusters."""
+    asked = await read_request(request, ExplainParameters)
+    model, parameters = asked.model, asked.parameters
+    point = parse_query(parameters.query)
+    image = await asked.decode(model.input)
+    read_maps = partial(model.explainer.explain, image.pixels, image.view, point, parameters.layer, parameters.head)
+    outputs, maps = await model.explain_thread.call(read_maps)
+    (answer,) = model.answers(outputs)
+    return asked.reply(_classified(answer, model, parameters) | {"maps": maps})
+
+
+def _read_parameters(kind: type[P], query: bytes, fields: dict[str, Any]) -> tuple[P, list[str]]:
+    """The parameters, and the names given that are not among them. The query wins over a field of the same name."""
+    given = fields | dict(parse_qsl(query.decode(errors="replace"), keep_blank_values=True))
+    known = kind.__pydantic_fields__
+    # As text, so that JSON follows the query's rules: true is not the number 1.
+    values = {name: str(given[name]) for name in known if given.get(name) not in (None, "")}
+    try:
+        parameters = kind.model_validate(values)
+    except ValidationError as error:
+        raise Refusal(400, in_one_line(error.errors())) from None
+    ignored = [name for name in given if name not in known][:MAX_IGNORED]
+    return parameters, [printable(name[:100]) for name in ignored]
+
+
+def _classified(answer: ImageOutputs, model: ServedModel, parameters: ClassifyParameters) -> dict[str, Any]:
+    predictions = top_predictions(answer.logits, model.card, parameters.top_k, parameters.min_score)
+    fields: dict[str, Any] = {"predictions": [vars(prediction) for prediction in predictions]}
+    if answer.unfamiliar is not None:
+        fields["unfamiliar"] = answer.unfamiliar
+    return fields

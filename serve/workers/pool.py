@@ -1,0 +1,161 @@
+"""The set of workers: starting them, and replacing one that dies."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from prometheus_client.multiprocess import mark_process_dead
+
+from bplat.errors import BplatError
+from bplat.machine import usable_cores
+from bplat.serve.logs import log
+from bplat.serve.scheduling.limits import Limits
+from bplat.serve.settings import Settings
+from bplat.serve.workers.worker import WorkerPlan, WorkerReport, run_worker
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+LONGEST_RETRY_SECONDS = 30
+
+
+class WorkerProcess:
+    """A handle on one worker. It is forked, so that it starts quickly and shares the limits' counters."""
+
+    def __init__(self, plan: WorkerPlan, inherited: list[Callable[[], None]]) -> None:
+        self.index = plan.index
+        self.report: WorkerReport | None = None  # None until it is ready
+        self.failure: Exception | None = None  # why it did not start
+        self._connections, connections = socket.socketpair()
+        self._connections.setblocking(False)
+        self.reports, reports = multiprocessing.Pipe(duplex=False)
+
+        def run() -> None:
+            for close in (*inherited, self.close):  # the fork copied the supervisor's sockets and pipes
+                close()
+            sys.exit(run_worker(plan, connections, reports))
+
+        self.process = multiprocessing.get_context("fork").Process(target=run)
+        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # or the supervisor's handlers could run in the worker
+        try:
+            self.process.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+            connections.close()
+            reports.close()
+
+    def read_report(self) -> bool:
+        """False if there are no more: the worker has ended."""
+        try:
+            message = self.reports.recv()
+        except (EOFError, OSError):
+            return False
+        if isinstance(message, WorkerReport):
+            self.report = message
+        else:
+            self.failure = message
+        return True
+
+    def hand_over(self, connection: socket.socket) -> bool:
+        """False if the worker is not ready, is stopping, or is far behind."""
+        try:
+            return self.report is not None and socket.send_fds(self._connections, [b"c"], [connection.fileno()]) > 0
+        except OSError:
+            return False
+
+    def send_signal(self, number: int) -> None:
+        if self.process.pid and self.process.is_alive():
+            os.kill(self.process.pid, number)
+
+    def stop(self) -> None:
+        """It answers the requests that it has, and exits."""
+        self._connections.close()
+        if self.report is None:
+            self.process.kill()
+
+    def close(self) -> None:
+        self._connections.close()
+        self.reports.close()
+
+
+class Pool:
+    """The first starts alone: it builds any engine, finds any mistake once, and shows how many fit in memory."""
+
+    def __init__(
+        self, settings: Settings, count: int, limits: Limits, folder: Path, close_listener: Callable[[], None]
+    ) -> None:
+        self.count, self.living = count, list[WorkerProcess]()
+        self.started = False  # whether all have been ready
+        self._settings, self._limits, self._folder, self._close_listener = settings, limits, folder, close_listener
+        self._due = {0: 0.0}  # when to start each missing worker, on time.monotonic's clock
+        self._first_report: WorkerReport | None = None
+        self._retry_seconds = 1
+
+    def start_due(self) -> None:
+        for index in [index for index, due in self._due.items() if due <= time.monotonic()]:
+            del self._due[index]
+            threads = max(1, (self._settings.threads or usable_cores()) // self.count)
+            settings = replace(self._settings, threads=threads)
+            plan = WorkerPlan(index, settings, self._limits, self._folder, first=self._first_report is None)
+            self.living.append(WorkerProcess(plan, [self._close_listener, *(other.close for other in self.living)]))
+
+    def send_signal(self, number: int) -> None:
+        for worker in self.living:
+            worker.send_signal(number)
+
+    def on_ready(self, worker: WorkerProcess) -> None:
+        assert worker.report
+        if self._first_report is None:
+            self._after_first(worker, worker.report)
+        if self.started:
+            self._retry_seconds = 1
+            log("a worker is ready", worker=worker.index, pid=worker.process.pid)
+        self._reload_any_behind(worker.report)
+        self.started = self.started or sum(each.report is not None for each in self.living) == self.count
+
+    def remove(self, worker: WorkerProcess) -> int:
+        """Clear up after one that has ended. Returns its exit status, which is negative for a signal."""
+        worker.process.join()
+        worker.close()
+        self.living.remove(worker)
+        self._limits.forget(worker.index)
+        mark_process_dead(worker.process.pid, str(self._folder))
+        return worker.process.exitcode or 0
+
+    def replace(self, worker: WorkerProcess, status: int) -> None:
+        """Raises the cause if it never became ready, and the service cannot go on without it."""
+        which = {"worker": worker.index, "pid": worker.process.pid, "status": status}
+        if worker.report:
+            log("a worker ended: starting another", "warning", **which)
+            self._due[worker.index] = 0
+            return
+        cause = worker.failure or BplatError(f"a worker ended as it started, with status {status}")
+        if not self.started or not any(each.report for each in self.living):
+            raise cause
+        log("a worker failed to start: trying again", "error", **which, cause=str(cause), seconds=self._retry_seconds)
+        self._due[worker.index] = time.monotonic() + self._retry_seconds
+        self._retry_seconds = min(2 * self._retry_seconds, LONGEST_RETRY_SECONDS)
+
+    def _after_first(self, worker: WorkerProcess, report: WorkerReport) -> None:
+        self._first_report = report
+        # Later workers are told the names, in case a file with another name in its card is rolled out.
+        named = zip(self._settings.models, report.artifacts, strict=True)
+        self._settings = replace(self._settings, models=tuple(replace(source, name=name) for source, name in named))
+        if report.max_workers and report.max_workers < self.count:
+            log(f"the memory holds only {report.max_workers} of {self.count} workers")
+            self.count = report.max_workers
+            worker.process.kill()  # it starts again with its larger share of the cores
+            self.remove(worker)
+        self._due = dict.fromkeys(range(len(self.living), self.count), 0.0)
+
+    def _reload_any_behind(self, report: WorkerReport) -> None:
+        """`report` is from the worker that read the files last."""
+        behind = [other for other in self.living if other.report and other.report.artifacts != report.artifacts]
+        if behind:
+            log("a model's file has changed since the other workers loaded it: reloading them to match", "warning")
+        for other in behind:
+            other.send_signal(signal.SIGHUP)

@@ -1,0 +1,132 @@
+"""A worker process: an ordinary server, whose connections come from the supervisor."""
+
+import asyncio
+import multiprocessing
+import os
+import shutil
+import socket
+import threading
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from bplat.errors import BplatError, first_line
+from bplat.serve.http.server import HttpProtocol, Server, describe
+from bplat.serve.logs import common_fields, log, stray_output_as_json
+from bplat.serve.scheduling.limits import Limits, SharedCounter
+from bplat.serve.service import Service
+from bplat.serve.settings import Settings
+from bplat.serve.signals import handle_start_up_signals, load_interruptibly
+from bplat.serve.workers.memory import free_gpu_memory, workers_in_container, workers_on_gpu
+
+
+@dataclass(frozen=True)
+class WorkerPlan:
+    index: int
+    settings: Settings
+    limits: Limits
+    folder: Path  # for the metrics
+    first: bool  # the one that tells the user about the models, and measures the memory
+
+
+@dataclass(frozen=True)
+class WorkerReport:
+    """What a worker tells the supervisor when it is ready, and after each reload."""
+
+    artifacts: dict[str, str]  # by the model's name
+    description: dict[str, object]
+    max_workers: int | None  # that the memory holds, if this worker measured it
+
+
+def run_worker(plan: WorkerPlan, connections: socket.socket, reports: Connection) -> int:
+    """Returns the exit status. If the models do not load, the exception is the only report."""
+    handle_start_up_signals()
+    SharedCounter.worker = plan.index
+    common_fields.update(worker=plan.index, pid=os.getpid())
+    threading.Thread(target=_end_with_supervisor, args=[plan.folder], name="supervisor watch", daemon=True).start()
+    with stray_output_as_json():
+        try:
+            service, max_workers = load_interruptibly(lambda: _load(plan))
+        except (ModuleNotFoundError, OSError) as error:  # the command line has its own words for these
+            reports.send(error)
+            return 1
+        except Exception as error:
+            if not isinstance(error, BplatError):
+                log("the worker failed to start", "error", traceback=traceback.format_exc())
+            reports.send(BplatError(str(error) if isinstance(error, BplatError) else first_line(error)))
+            return 1
+        server = _WorkerServer(service, connections, reports, max_workers)
+        server.run([])
+    return server.exit_status
+
+
+def _load(plan: WorkerPlan) -> tuple[Service, int | None]:
+    """The service, and for the first worker of `auto`, how many workers the memory holds."""
+    settings = plan.settings
+    measuring = plan.first and settings.workers is None
+    free_before = free_gpu_memory(settings.device) if measuring else None
+    service = Service(settings, plan.limits, plan.folder, log_notes=plan.first)
+    if not measuring:
+        return service, None
+    max_workers = workers_in_container()
+    if free_before is not None and any(model.loaded.device != "cpu" for model in service.models.values()):
+        max_workers = min(max_workers, workers_on_gpu(free_before, free_gpu_memory(settings.device) or 0))
+    return service, max_workers
+
+
+def _end_with_supervisor(folder: Path) -> None:
+    supervisor = multiprocessing.parent_process()
+    assert supervisor
+    supervisor.join()
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
+class _WorkerServer(Server):
+    def __init__(
+        self, service: Service, connections: socket.socket, reports: Connection, max_workers: int | None
+    ) -> None:
+        super().__init__(service)
+        self._connections, self._reports, self._max_workers = connections, reports, max_workers
+        self._adopting: set[asyncio.Task[object]] = set()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._connections.setblocking(False)
+        asyncio.get_running_loop().add_reader(self._connections, self._adopt_connections)
+        self._report()
+
+    async def reload(self) -> None:
+        await super().reload()
+        self._report()
+
+    def interrupt(self) -> None:
+        """Ctrl-C reaches the supervisor too, which decides."""
+
+    def stop(self) -> None:
+        super().stop()
+        with suppress(OSError):
+            self._connections.shutdown(socket.SHUT_RD)  # what was sent still arrives; the rest goes to other workers
+
+    def _report(self) -> None:
+        artifacts = {name: model.loaded.artifact_id for name, model in self.service.models.items()}
+        self._reports.send(WorkerReport(artifacts, describe(self.service), self._max_workers))
+
+    def _adopt_connections(self) -> None:
+        loop = asyncio.get_running_loop()
+        protocol = partial(HttpProtocol, self.config, self.server_state, self.lifespan.state)
+        with suppress(BlockingIOError):
+            while True:
+                message, descriptors, _, _ = socket.recv_fds(self._connections, 1, 1)
+                if not message:  # the supervisor's way to say "stop"
+                    loop.remove_reader(self._connections)
+                    return self.stop()
+                for descriptor in descriptors:  # none if this process may open no more files
+                    connection = socket.socket(fileno=descriptor)
+                    connection.set_inheritable(False)
+                    task = loop.create_task(loop.connect_accepted_socket(protocol, connection))
+                    self._adopting.add(task)
+                    task.add_done_callback(self._adopting.discard)

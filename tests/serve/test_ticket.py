@@ -1,0 +1,116 @@
+"""A request's life, with a real service and no HTTP."""
+
+import asyncio
+from contextlib import AsyncExitStack
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from bplat.serve.scheduling.limits import Limits, OverloadedError
+from bplat.serve.service import Service, UnknownModelError
+from bplat.serve.settings import ModelSource, Settings
+from bplat.serve.ticket import CallerGoneError, DeadlineError, SlowUploadError, admit
+
+SECONDS = 0.3
+
+
+def start(**limits):
+    models = tuple(ModelSource(name=name) for name in "abc")
+    chosen = Settings(models, backend="onnxruntime", device="cpu", threads=1, max_pending_images=60, **limits)
+    return Service(chosen, Limits(chosen, workers=16))
+
+
+@pytest.fixture(scope="module")
+def service():
+    return start()
+
+
+@pytest.fixture(scope="module")
+def impatient():
+    return start(upload_seconds=SECONDS, deadline_seconds=SECONDS)
+
+
+def held(service):
+    quotas = service.limits.images, service.limits.bytes
+    return [counter.total for quota in quotas for counter in (quota.used, *quota.used_by_model)]
+
+
+def admitted(service, requests):
+    """Whether each (model, images) gets in, while those before it are still there."""
+
+    async def scenario():
+        outcomes = []
+        async with AsyncExitStack() as staying:
+            for model, images in requests:
+                try:
+                    async with AsyncExitStack() as entering:
+                        ticket = await entering.enter_async_context(admit(service, 0))
+                        ticket.use_model(model)
+                        ticket.charge_model(images)
+                        staying.push_async_exit(entering.pop_all())
+                    outcomes.append(True)
+                except OverloadedError:
+                    outcomes.append(False)
+            assert service.limits.images.used.total <= 60
+        return outcomes
+
+    outcomes = asyncio.run(scenario())
+    assert not any(held(service))
+    return outcomes
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(1, 8)), max_size=80))
+def test_busy_models_leave_room_for_an_idle_one_and_the_total_holds(service, requests):
+    assert all(admitted(service, requests + [("c", 1)] * 10)[-10:])
+
+
+def test_a_request_as_large_as_the_limit_gets_in_however_many_workers_and_models_there_are(service):
+    assert admitted(service, [("a", 61), ("a", 60), ("a", 1)]) == [False, True, False]
+
+
+async def for_ever():
+    await asyncio.Event().wait()
+
+
+async def at_once():
+    pass
+
+
+@pytest.mark.parametrize(
+    ("patient", "caller_leaves", "model", "error"),
+    [
+        (False, None, "a", SlowUploadError),
+        (False, for_ever, "a", DeadlineError),
+        (True, at_once, "a", CallerGoneError),
+        (True, for_ever, "absent", UnknownModelError),
+    ],
+)
+def test_however_a_request_ends_it_says_why_and_holds_nothing(service, impatient, patient, caller_leaves, model, error):
+    async def scenario():
+        with pytest.raises(error):
+            async with admit(chosen, 10) as ticket:
+                ticket.take_bytes(10)
+                if caller_leaves:
+                    ticket.uploaded(caller_leaves)
+                ticket.use_model(model)
+                ticket.charge_model(3)
+                assert held(chosen) == [3, 3, 0, 0, 10, 10, 0, 0]
+                await for_ever()
+        await asyncio.sleep(0)
+        assert asyncio.all_tasks() == {asyncio.current_task()}
+
+    chosen = service if patient else impatient
+    asyncio.run(scenario())
+    assert not any(held(chosen))
+
+
+def test_a_reply_that_has_begun_outlasts_the_deadline_and_its_caller(impatient):
+    async def scenario():
+        async with admit(impatient, 0) as ticket:
+            ticket.uploaded(at_once)
+            ticket.replying()
+            return await asyncio.sleep(1.5 * SECONDS, "sent")
+
+    assert asyncio.run(scenario()) == "sent"
