@@ -52,7 +52,7 @@ def one_image(body: bytes) -> Form:
     if not body:
         raise Refusal(400, 'the body is empty: send an image as the body, as the field "file", or as {"image": base64}')
     if BOUNDARY.match(body):
-        return _read_form(body, 1, Refusal(400, "send one image here, or several to /classify/batch"))
+        return _read_form(body, 1, too_many=(400, "send one image here, or several to /classify/batch"))
     if not JSON_OBJECT.match(body):
         return Form([Upload("", body)])
     fields = json_object(body)
@@ -63,7 +63,7 @@ def one_image(body: bytes) -> Form:
 
 
 def several_images(body: bytes, max_files: int) -> Form:
-    return _read_form(body, max_files, Refusal(413, f"the batch is past the limit of {max_files} files"))
+    return _read_form(body, max_files, too_many=(413, f"the batch is past the limit of {max_files} files"))
 
 
 def json_object(body: bytes) -> dict[str, Any]:
@@ -94,7 +94,7 @@ def from_base64(text: str) -> bytes:
         raise Refusal(400, "the image is not valid base64") from None
 
 
-def _read_form(body: bytes, max_files: int, too_many: Refusal) -> Form:
+def _read_form(body: bytes, max_files: int, too_many: tuple[int, str]) -> Form:
     boundary = BOUNDARY.match(body)
     if not boundary:
         raise Refusal(400, 'expected a multipart form with a field called "file" for each image')
@@ -111,7 +111,7 @@ def _read_form(body: bytes, max_files: int, too_many: Refusal) -> Form:
         else:
             others.append((name, data.getvalue()[:MAX_FIELD_BYTES].decode(errors="replace")))
         if len(files) > max_files:
-            raise too_many
+            raise Refusal(*too_many)
         if len(others) > MAX_OTHER_FIELDS:
             raise Refusal(400, f'the form has more than {MAX_OTHER_FIELDS} fields that are not called "file"')
         for buffer in (head, data):

@@ -117,3 +117,19 @@ def test_callers_who_leave_take_their_bodies_with_them(capped, folder, waiting_f
                 until(lambda: capped.metric("bplat_pending_bytes") == 25 * size)
             until(lambda: capped.metric("bplat_pending") == capped.metric("bplat_queue_depth") == 0)
     assert capped.post("/classify", content=drawn_png(1)).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("path", "form", "status"),
+    [
+        ("/classify", {"content": bytes(4 * MIB)}, 415),
+        ("/classify", {"content": b'{"image": "'.ljust(4 * MIB, b"x")}, 400),
+        ("/classify", {"files": [("file", bytes(2 * MIB))] * 2}, 400),
+        ("/explain?head=9", {"content": drawn_png(1).ljust(4 * MIB)}, 400),
+    ],
+    ids=["decoder", "json", "form", "explainer"],
+)
+def test_a_refusal_from_another_thread_leaves_no_body_for_the_garbage_collector(capped, path, form, status):
+    capped.post(path, **form)
+    with growing_at_most(capped, 60):
+        assert {capped.post(path, **form).status_code for _ in range(30)} == {status}
