@@ -19,6 +19,7 @@ from bplat.familiarity import Detector, fit_familiarity
 from bplat.images.fit import to_input
 from bplat.parallel import batched
 from bplat.runtime.loaded import LoadedModel, load_model
+from bplat.training.calibrate import unrelated_pictures
 
 PHOTO = Path(__file__).parents[1] / "export/photos/chelsea.jpg"
 
@@ -67,6 +68,8 @@ if __name__ == "__main__":
     if not loaded.card.familiarity:
         raise SystemExit(f"{arguments.model} has no familiarity in its card")
     print(f"{len(loaded.card.familiarity.tensors) / 1e3:.0f} kB in the card; {cost(loaded)}")
+    marks = loaded.unfamiliar(loaded.run(unrelated_pictures(loaded.card.size))) or []
+    print(f"the unrelated pictures that training tries: {sum(marks)} of {len(marks)} marked")
     for pictures in arguments.pictures:
         print(marked_share(loaded, pictures, arguments.images), flush=True)
     for embedding_width in (128, 384, 2048) if arguments.sizes else ():

@@ -95,14 +95,15 @@ def cut_offs(confidence: Probabilities, right: Flags, groups: Indices) -> list[C
     """
     kept, shares, sizes = _at_every_min_score(confidence, right, groups)
     low, high = np.array([interval(share * size, size) for share, size in zip(shares, sizes, strict=True)]).T
-    worthwhile = kept >= WORTHWHILE_SHARE
+    # Only those shown: the best of a thousand lies just before a mistake, and would promise too much.
+    worthwhile = (kept >= WORTHWHILE_SHARE) & np.isin(MIN_SCORES[: len(kept)], SHOWN_MIN_SCORES)
 
     def cut_off(precision: float) -> CutOff:
         if (low >= precision).any():
             first = int(np.argmax(low >= precision))
             verdict = f"min_score {MIN_SCORES[first]:g} keeps {kept[first]:.1%} of the images"
             return CutOff(precision, "reached", verdict, float(MIN_SCORES[first]), float(kept[first]))
-        best_seen = f"no cut-off that keeps half the images had more than {shares[worthwhile].max():.1%} right"
+        best_seen = f"the best row that keeps half the images has {shares[worthwhile].max():.1%} right"
         if high[kept >= USEFUL_SHARE].max() < precision:
             return CutOff(precision, "not reached", f"not reached. The model is too weak: {best_seen}")
         promising = np.flatnonzero(worthwhile & (shares > precision))
@@ -115,7 +116,7 @@ def cut_offs(confidence: Probabilities, right: Flags, groups: Indices) -> list[C
         growth = needed / sizes[promising]
         more = _rounded_up(len(confidence) * (growth.min() - 1))
         min_score = MIN_SCORES[promising[growth.argmin()]]
-        verdict = f"too few images to tell. About {more:,} more would settle it, with min_score near {min_score:.2f}"
+        verdict = f"too few images to tell. About {more:,} more would settle it, at min_score {min_score:g}"
         return CutOff(precision, "too few images to tell", verdict, more_images=more)
 
     return [cut_off(precision) for precision in PRECISIONS]

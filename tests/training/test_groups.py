@@ -89,9 +89,8 @@ def test_a_burst_is_held_out_whole_and_counted_once_by_train_and_eval(cli):
 
 
 def test_a_named_group_is_held_out_whole_though_it_crosses_classes(card):
-    dataset = open_dataset(write_bursts("data", range(100), shots=[0]))
-    named = [replace(sample, group=f"patient {n % 10}") for n, sample in enumerate(dataset.splits["train"])]
-    splits = prepare(replace(dataset, splits={"train": named}), card, 0, need_val=True)
+    write_bursts("data", range(100, 200), shots=[0])
+    splits = prepare(open_dataset("data", group=r"(\d\d)\d_"), card, 0, need_val=True)
     train, val = ({sample.group for sample in split.samples} for split in (splits.train, splits.val))
     assert (len(train), len(val)) == (8, 2) and len(set(splits.val.groups)) == 2
 
@@ -140,6 +139,12 @@ def test_one_held_out_file_among_new_pictures_does_not_hide_them(colours, first_
     shutil.copy(next(file for file in colours.glob("red/*") if f"red/{file.name}" not in held), data / "red/seen.png")
     result = evaluate(first_run, data, threads=1)
     assert (result.split, result.images, result.left_out) == ("unseen", 21, 1)
+
+
+def test_eval_counts_the_groups_that_it_is_given_and_warns_of_those_that_were_trained_on(cli, colours, first_run):
+    scored = cli("eval", "--data", colours, "--model", first_run, "--group", "(.+)/", "--exclude", "red/*", "--json")
+    assert (json.loads(scored.out)["images"], json.loads(scored.out)["groups"]) == (8, 2)
+    assert "8 of the 8 scored images are near-copies of, or in one group with, training images" in scored.err
 
 
 def test_a_baseline_is_compared_on_what_neither_trained_on(cli, colours, first_run):

@@ -87,10 +87,11 @@ def test_each_row_keeps_its_label_in_view_on_a_phone(page, bundled):
 )
 def test_the_verdict_carries_each_warning_and_then_advises_no_more_epochs(page, bundled, pairs, given, shown):
     history = history_of([0.4, 0.5, 0.6, 0.7])
-    open_report(page, bundled, NAMES, pairs, history=history, warnings=given, groups=list("abcdefgh" * 5))
+    open_report(page, bundled, NAMES, pairs, history=history, warnings=given, groups=[str(n // 2) for n in range(40)])
     expect(page.locator("#verdict #warnings")).to_contain_text(shown)
-    expect(page.locator("#verdict")).to_contain_text("40 validation images, in 8 groups")
+    expect(page.locator("#verdict")).to_contain_text("40 validation images, in 20 groups")
     expect(page.locator("#verdict")).not_to_contain_text("--epochs")
+    expect(page.locator("#mistakes figure")).to_have_count(0 if given else 2)
 
 
 def test_a_run_that_kept_its_starting_weights_says_so(page, bundled):
@@ -135,7 +136,13 @@ def test_a_score_on_training_images_is_called_flattering_and_gets_no_cut_offs(pa
 
 @pytest.mark.parametrize(
     ("top1", "rising"),
-    [([], False), ([0.5], False), ([0.3, 0.5, 0.6, 0.7], True), ([0.3, 0.5, 0.6, 0.7, 0.72, 0.7, 0.69, 0.73], False)],
+    [
+        ([], False),
+        ([0.5], False),
+        ([0.3, 0.7, 0.5, 0.6], False),
+        ([0.3, 0.5, 0.6, 0.7], True),
+        ([0.3, 0.5, 0.6, 0.7, 0.72, 0.7, 0.69, 0.73], False),
+    ],
 )
 def test_a_run_is_still_rising_only_if_its_last_quarter_beats_the_one_before(top1, rising):
     assert still_rising(history_of(top1)) is rising

@@ -27,12 +27,13 @@ class Advice:
 
 
 def still_rising(history: History) -> bool:
-    """Whether validation was clearly better in the run's last quarter than in the quarter before."""
+    """Whether validation peaked in the run's last quarter, and was clearly better there than in the quarter before."""
     top1 = [row["val_top1"] for row in history if "val_top1" in row and row["epoch"]]
     if len(top1) < 2:
         return False
     quarter = max(1, len(top1) // 4)
-    return mean(top1[-quarter:]) - mean(top1[-2 * quarter : -quarter]) > RISE
+    last, before = top1[-quarter:], top1[-2 * quarter : -quarter]
+    return max(last) == max(row.get("val_top1", 0) for row in history) and mean(last) - mean(before) > RISE
 
 
 def score_warnings(result: Evaluation) -> list[str]:
@@ -56,8 +57,7 @@ def advice(result: Evaluation, card: Card, history: History, commands: Commands,
             "With this few images, a pretrained network is likely to score far higher.",
             commands.new_run("pretrained", "--pretrained"),
         )
-    kept_its_start = card.training and card.training.epochs == 0
-    if still_rising(history) and not warned and not kept_its_start:
+    if still_rising(history) and not warned:
         yield Advice(
             "Validation was still rising at the end, so train for longer.",
             commands.longer_run(2 * int(history[-1]["epoch"])),

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +70,11 @@ def write_run_report(
     def inputs(chosen: Sequence[Sample]) -> Iterable[Loaded]:
         return load(chosen, card.size, card.resize, "writing the report")
 
-    shown = {mistake.sample: mistake for mistake in mistakes[:MISTAKES_SHOWN]}
+    group_of = dict(zip(samples, groups or range(len(samples)), strict=True))
+    worst_of_group: dict[object, Answer] = {}
+    for mistake in mistakes:
+        worst_of_group.setdefault(group_of[mistake.sample], mistake)
+    shown = {mistake.sample: mistake for mistake in islice(worst_of_group.values(), MISTAKES_SHOWN)}
     spread = samples[:: max(1, len(samples) // USAGE_IMAGES)]
     template = jinja2.Template(Path(__file__).with_name("page.html").read_text("utf-8"), autoescape=True)
     page = template.render(
