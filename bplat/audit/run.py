@@ -1,5 +1,6 @@
 """An audit of all of a data set's splits together."""
 
+import re
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
@@ -187,8 +188,8 @@ def _copies(pictures: list[Picture], doubted_rows: set[int]) -> Copies:
 
     def merit(picture: Picture) -> tuple[int, ...]:
         size, sample = sizes[picture], picture.sample
-        pixels = size.width * size.height
-        return sample.label in trusted, pixels, size.file_bytes, picture.split != "train", -len(sample.name)
+        pixels, is_original = size.width * size.height, not re.search(r"copy|\(\d+\)", sample.name.lower())
+        return sample.label in trusted, pixels, size.file_bytes, picture.split != "train", is_original
 
     return Copies(sizes, max(pictures, key=merit))
 

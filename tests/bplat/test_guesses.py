@@ -36,9 +36,9 @@ def photos(pattern):
         write(pattern.format(c=c, i=i), encode(Image.fromarray(noise).resize((48, 48), Image.Resampling.BICUBIC)))
 
 
-def masks(pattern, form="PNG", ink=255):
+def masks(pattern, form="PNG", ink=255, mode="L"):
     for c, i in PETS:
-        image = Image.new("L", (48, 48))
+        image = Image.new(mode, (48, 48))
         if i:  # a picture with nothing to mark has a blank mask
             ImageDraw.Draw(image).ellipse((4 * i, 9, 4 * i + 16, 30), ink)
         write(pattern.format(c=c, i=i), encode(image, form))
@@ -84,6 +84,11 @@ def test_a_file_of_annotations_for_each_picture_is_named_once():
     assert warning.startswith("12 .txt files (cat/0.txt, cat/1.txt, ...) are not used")
 
 
+def test_bare_numbers_name_pictures_when_most_are_there():
+    build([images("d/day{k}/{n}.png"), table("d/grades.json", "", '{{"id": {n}, "grade": "{c}"}}')])
+    assert open_dataset("d").warnings[0].startswith("grades.json is not used")
+
+
 def test_a_table_that_renames_the_pictures_is_not_said_to_lack_them(cli):
     photos("d/{c} n°{i}.jpg")
     write("d/project-3.csv", ANNOTATIONS["project-3.csv"])
@@ -103,6 +108,7 @@ def test_credits_numbers_and_a_table_that_agrees_are_not_called_unused():
     [
         ("{c}/images/{i}.png", "{c}/masks/{i}.png", {}, ["*/masks/*"]),
         ("{c}/{i}.jpg", "{c}/{i}.png", {"ink": 2}, ["*.png"]),
+        ("{c}/{i}.png", "{c}/{i}.tif", {"ink": 1, "mode": "I;16", "form": "TIFF"}, ["*.tif"]),
         ("{c}/{c} ({i}).png", "{c}/{c} ({i})_mask.png", {}, ["*_mask*.png"]),
         ("{c}/img{i}.jpg", "{c}/seg{i}.jpg", {"form": "JPEG"}, ["*/seg*.jpg"]),
         ("{c}/{c}{i}.png", "truth/{c}{i}.png", {}, ["truth/*"]),

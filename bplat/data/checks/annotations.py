@@ -52,7 +52,9 @@ class PictureNames:
         for length in self._lengths:
             phrases = set(zip(*(words[start:] for start in range(length)), strict=False))
             named.update(picture for phrase in phrases for picture in self._by_phrase.get(phrase, []))
-        return named
+        # Short names such as "12" do count by themselves where they tell the pictures apart, and most are there.
+        alone = {found[0] for word in set(words) if len(found := self._by_stem.get((word,), [])) == 1}
+        return named | alone if len(alone) > self.count / 2 else named
 
     def are_many(self, named: set[str]) -> bool:
         distinct = {picture.rpartition("/")[2] for picture in named}

@@ -29,7 +29,7 @@ FEWEST = 3  # masks
 PAIRED_SHARE = 0.8  # of the files that a glob matches, each with a namesake that it does not match
 SIDE = 256  # px; a smaller picture would blur a mask's edges
 # In a mask, most pixels equal their neighbours, and a few colours fill most of what is not background.
-EQUAL_NEIGHBOURS, FEW_COLOURS, FEW_COLOURS_SHARE = 0.6, 16, 0.5
+EQUAL_NEIGHBOURS, FEW_COLOURS, FEW_COLOURS_SHARE = 0.5, 16, 0.35
 
 
 def mask_warnings(samples: Sequence[Sample]) -> Iterator[str]:
@@ -39,11 +39,8 @@ def mask_warnings(samples: Sequence[Sample]) -> Iterator[str]:
         return
 
     @lru_cache(maxsize=4 * PROBES)
-    def picture(name: str) -> NDArray[np.uint8] | None:
-        try:
-            return np.asarray(as_seen(open_image(by_name[name].read(), SIDE), SIDE))
-        except (ImageError, OSError):
-            return None
+    def picture(name: str) -> NDArray[np.int32] | None:
+        return _colours(by_name[name])
 
     def are_masks(pairs: list[tuple[str, str]]) -> bool:
         """All that can be read are flat, not all are blank, and most have a namesake that could be their photograph."""
@@ -112,8 +109,20 @@ def _globs_for(name: str) -> list[str]:
     return list(dict.fromkeys([*patterns, f"*{suffix}"]))
 
 
-def _is_flat(pixels: NDArray[np.uint8]) -> bool:
-    colours = pixels[:: 1 + len(pixels) // SIDE] @ np.array([2**16, 2**8, 1], np.int32)
+def _colours(sample: Sample) -> NDArray[np.int32] | None:
+    """One number for each pixel, in some of the rows. None if the file cannot be read."""
+    try:
+        image = open_image(sample.read(), SIDE)
+        if image.mode.startswith("I;16"):  # numbered regions, which 8 bits would show as black
+            colours = np.asarray(image, np.int32)
+        else:
+            colours = np.asarray(as_seen(image, SIDE)) @ np.array([2**16, 2**8, 1], np.int32)
+    except (ImageError, OSError, ValueError):
+        return None
+    return colours[:: 1 + len(colours) // SIDE].copy()
+
+
+def _is_flat(colours: NDArray[np.int32]) -> bool:
     if colours.shape[1] < 2 or (colours[:, 1:] == colours[:, :-1]).mean() < EQUAL_NEIGHBOURS:
         return False
     _, *foreground = np.sort(np.unique(colours, return_counts=True)[1])[::-1]

@@ -68,7 +68,9 @@ def _candidates(survey: Survey) -> list[Path]:
 def _choose(survey: Survey, files: list[LabelFile], reading: Reading) -> list[LabelFile]:
     """The label files to go by. Why any other that names images is passed over goes into the survey."""
     by_folder = _labels_by_name(survey) if files and survey.has_classes() else {}
-    usable, needed = [], False
+    usable = []
+    # Folders such as covid_test_positive may be named for a split, so a table's names come first even if they agree.
+    needed = not survey.has_split_folders and all(map(split_of, survey.labels()))
     for file in files:
         pairs = {(label, by_folder[image]) for image, label in _labels_by_name(file).items() if image in by_folder}
         agrees = bool(pairs) and one_to_one(pairs)
@@ -81,8 +83,7 @@ def _choose(survey: Survey, files: list[LabelFile], reading: Reading) -> list[La
         else:
             usable.append(file)
             gives_splits = split_of(file.path.stem) or "split" in file.columns
-            has_better_names = all(split_of(folder) for _, folder in pairs)  # than covid_test_positive
-            needed = needed or not agrees or bool(gives_splits or has_better_names or reading.label_column)
+            needed = needed or not agrees or bool(gives_splits or reading.label_column)
             if pairs and not agrees and not any(split_of(folder) for _, folder in pairs):
                 file.warnings.append(f"{file.path} gives the labels, and the folders' names do not match them")
     return _one_for_each_split(usable, survey.root.path) if needed else []

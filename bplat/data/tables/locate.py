@@ -81,7 +81,7 @@ class Locator:
 
     def _refuse_other_names(self, table: Table) -> None:
         """The pictures may be there, under names that a labelling tool has added to."""
-        names = PictureNames(map(self._relative, self._images))
+        names = PictureNames(map(self._relative, self._root.images()))
         named = names.named_by(str(table.file), head_of(str(table.file)))
         if names.are_many(named):
             raise NoImagesError(
