@@ -1,6 +1,6 @@
 """Exporting and checking, for the commands and for Python callers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import get_args
 from torch import nn
 
 from bplat.card import Card, Precision
+from bplat.data.reading import Reading
 from bplat.data.sources import open_dataset
 from bplat.errors import BplatError
 from bplat.export.checks import Report
@@ -18,6 +19,7 @@ from bplat.export.pictures import for_parity, for_reduced_precision
 from bplat.export.weights import find_weights, load_tested
 from bplat.files import write_atomically
 from bplat.machine import parse_device, usable_cores
+from bplat.progress import warn
 from bplat.runtime.artifact import read_artifact
 from bplat.runtime.backend import Backend, BackendOptions
 from bplat.runtime.choice import candidates, open_unchecked
@@ -45,6 +47,9 @@ def export_onnx(
     threads: int | None = None,
     label_column: str | None = None,
     path_column: str | None = None,
+    exclude: Sequence[str] | None = None,
+    layout: str | None = None,
+    group: str | None = None,
     on_report: Callable[[Report], object] | None = None,
 ) -> Path:
     """Do what `bplat export` does, and return the file's path. If the gate fails, raise and write nothing.
@@ -62,10 +67,11 @@ def export_onnx(
         if value is not None and not value >= least:
             raise BplatError(f"{name} must be at least {least}, not {value}")
 
+    reading = Reading(label_column, path_column, exclude, layout, group)
     threads = threads or usable_cores()
     with torch_threads(threads):
         model, card = find_weights(variant, Path(checkpoint) if checkpoint else None, img_size)
-        gate = gate_for(model, card, precision, data, images, max_drop, threads, label_column, path_column)
+        gate = gate_for(model, card, precision, data, images, max_drop, threads, reading)
         gate = replace(gate, batch_size=batch_size)
         artifact = with_embedding_output(gate.graph(precision)) if embedding else gate.graph(precision)
         backend = CpuSession(artifact, BackendOptions("cpu", threads))
@@ -96,8 +102,12 @@ def check_parity(
     threads: int | None = None,
     label_column: str | None = None,
     path_column: str | None = None,
+    exclude: Sequence[str] | None = None,
+    layout: str | None = None,
+    group: str | None = None,
 ) -> Report:
     """The gate's report on an ONNX file or an engine."""
+    reading = Reading(label_column, path_column, exclude, layout, group)
     artifact, threads = read_artifact(model), threads or usable_cores()
     if artifact.kind == "checkpoint":
         raise BplatError(f"{model} is a checkpoint: --model takes an ONNX file or an engine")
@@ -107,7 +117,7 @@ def check_parity(
     runner = open_unchecked(artifact, name, BackendOptions(device, threads))
     with torch_threads(threads):
         eager, card = load_tested(checkpoint)
-        gate = gate_for(eager, card, runner.precision, data, images, max_drop, threads, label_column, path_column)
+        gate = gate_for(eager, card, runner.precision, data, images, max_drop, threads, reading)
         return gate.check(artifact, runner)
 
 
@@ -119,13 +129,14 @@ def gate_for(
     images: int | None = None,
     max_drop: float = 0.5,
     threads: int = 1,
-    label_column: str | None = None,
-    path_column: str | None = None,
+    reading: Reading | None = None,
 ) -> ParityGate:
     images, reduced = images or (IMAGES if card.trained else UNTRAINED_IMAGES), precision != "fp32"
     dataset = None
     if data is not None:
-        dataset = open_dataset(Path(data), need_train=reduced, label_column=label_column, path_column=path_column)
+        dataset = open_dataset(Path(data), reading, need_train=reduced)
+    elif reading and reading.flags():
+        warn(f"without --data, {reading.flags()[0]} has no effect")
     if reduced and dataset:
         pictures = for_reduced_precision(dataset, card)
     else:  # Reduced precision does change a few classes, and 192 images cannot tell 0.5% of them from 1%.

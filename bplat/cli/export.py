@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from bplat.card import Precision
-from bplat.cli.options import Backend, Device, Json, LabelColumn, PathColumn, Threads, Variant
+from bplat.cli.options import Backend, Device, Exclude, Group, Json, LabelColumn, Layout, PathColumn, Threads, Variant
 from bplat.errors import BplatError
 
 Data = Annotated[str | None, Option(help="Images to check on; int8 also calibrates on their training split.")]
@@ -31,6 +31,9 @@ def export(
     threads: Threads = None,
     label_column: LabelColumn = None,
     path_column: PathColumn = None,
+    exclude: Exclude = None,
+    layout: Layout = None,
+    group: Group = None,
 ) -> None:
     """Write a static-shape ONNX graph, if it passes the parity gate."""
     from bplat.export.api import export_onnx
@@ -49,6 +52,9 @@ def export(
         threads=threads,
         label_column=label_column,
         path_column=path_column,
+        exclude=exclude,
+        layout=layout,
+        group=group,
         on_report=print,
     )
     print(f"wrote {written}")
@@ -66,6 +72,9 @@ def parity(
     threads: Threads = None,
     label_column: LabelColumn = None,
     path_column: PathColumn = None,
+    exclude: Exclude = None,
+    layout: Layout = None,
+    group: Group = None,
 ) -> None:
     """Check an ONNX file or an engine against a checkpoint in eager PyTorch."""
     from bplat.export.api import check_parity
@@ -81,6 +90,9 @@ def parity(
         threads=threads,
         label_column=label_column,
         path_column=path_column,
+        exclude=exclude,
+        layout=layout,
+        group=group,
     )
     print(json.dumps(report.to_dict()) if as_json else report)
     if report.failures:

@@ -71,8 +71,6 @@ class LoadedModel:
             shared = open_checked(artifact, self.backend, one_core, [])
             if self._seconds_per_image(shared) < ALL_CORES_FROM:
                 alone = shared
-        # With a batch thread on every core, decoding in them loses nothing. A GPU's one thread must not wait for it.
-        self.decodes_in_batch_threads = self.device == "cpu" and self.concurrency == self._threads
         self.notes += self._description(bundled=source is None)
 
         self._backends: dict[bool, Backend] = {True: alone, False: shared}  # by whether the batch runs alone
