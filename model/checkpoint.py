@@ -50,8 +50,11 @@ def seal(model: nn.Module, card: Card) -> Card:
     return replace(card, version=_hash(model.state_dict()), self_test=SelfTest(seeds, logits[seeds].tolist()))
 
 
-def save_checkpoint(path: Path, weights: dict[str, Tensor], card: Card) -> Card:
+def save_checkpoint(path: Path, weights: dict[str, Tensor], card: Card, *, half: bool = False) -> Card:
+    """`half` stores the matrices in float16. The hash and the self-test are then those of the rounded weights."""
     weights = storable(weights)
+    if half:
+        weights |= {name: tensor.half() for name, tensor in weights.items() if tensor.ndim > 1}
     with torch.random.fork_rng(devices=[]):
         model = build_model(card).eval()
     model.load_state_dict(weights)
@@ -80,7 +83,8 @@ def parse_checkpoint(content: bytes, path: Path) -> tuple[nn.Module, Card]:
         model.load_state_dict(weights)
     except RuntimeError as error:
         raise BplatError(f"the weights in {path} do not fit {card.architecture} as its card describes it") from error
-    return model.eval(), _reseal_rounded(model, card, path) if rounded else card
+    cast_since_saved = rounded and _hash(model.state_dict()) != card.version
+    return model.eval(), _reseal_rounded(model, card, path) if cast_since_saved else card
 
 
 def serialise(model: nn.Module, card: Card) -> bytes:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
@@ -10,6 +11,7 @@ from typing import Any, Literal
 import torch
 
 from bplat.card import Resize
+from bplat.data.reading import Reading
 from bplat.errors import BplatError
 from bplat.machine import usable_cores
 from bplat.progress import console
@@ -30,12 +32,16 @@ def train(
     variant: str | None = None,
     arch: str | None = None,
     pretrained: bool = False,
+    parent: str | None = None,
     freeze: bool | None = None,
     init: AnyPath | None = None,
     teacher: AnyPath | None = None,
     unlabelled: AnyPath | None = None,
     label_column: str | None = None,
     path_column: str | None = None,
+    exclude: Sequence[str] | None = None,
+    layout: str | None = None,
+    group: str | None = None,
     img_size: int | None = None,
     resize: Resize | None = None,
     recipe: Literal["fast", "paper"] | None = None,
@@ -76,8 +82,8 @@ def train(
         overrides=overrides,
         teacher=os.fspath(teacher) if teacher else None,
         unlabelled=os.fspath(unlabelled) if unlabelled else None,
-        label_column=label_column,
-        path_column=path_column,
+        parent=parent,
+        **asdict(Reading(label_column, path_column, exclude, layout, group)),
     )
     folder = RunFolder(Path(out) if out else _default_folder(options))
     if teacher and Path(teacher).resolve() == folder.model.resolve():

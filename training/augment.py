@@ -1,7 +1,7 @@
 """The augmentation pipelines. All give normalised float images, [B, 3, size, size]."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
 from PIL import Image
@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample, one_hot
 from torchvision import transforms
 
-from bplat.card import Card
+from bplat.card import Card, Resize
+from bplat.images.fit import fit
 from bplat.training.recipe import Recipe
 
 RAND_AUGMENT = "rand-m9-mstd0.5-inc1"
@@ -29,7 +30,7 @@ def light(images: Tensor, flipped: Tensor, recipe: Recipe, card: Card) -> Tensor
     if recipe.flip:
         columns = torch.where(flipped[:, None], columns.flip(1), columns)
     x = images[torch.arange(count, device=device)[:, None, None], rows[:, :, None], columns[:, None, :]] / 255
-    return recoloured(x, recipe, card)
+    return _recoloured(x, recipe, card)
 
 
 def random_crops(flipped: Tensor, recipe: Recipe) -> Tensor:
@@ -48,7 +49,12 @@ def cropped(x: Tensor, crops: Tensor, size: int) -> Tensor:
     return grid_sample(x, places, padding_mode="border", align_corners=False)
 
 
-def recoloured(x: Tensor, recipe: Recipe, card: Card) -> Tensor:
+def light_crops(images: Tensor, crops: Tensor, size: int, recipe: Recipe, card: Card) -> Tensor:
+    """As `light`, with crops of larger pictures in place of shifts."""
+    return _recoloured(cropped(images.permute(0, 3, 1, 2) / 255, crops, size).permute(0, 2, 3, 1), recipe, card)
+
+
+def _recoloured(x: Tensor, recipe: Recipe, card: Card) -> Tensor:
     """From values in 0 to 1, [B, size, size, 3]: colour jitter, normalisation and random erasing."""
     if recipe.color:
         brightness, contrast, saturation = 1 + recipe.color * (2 * torch.rand(3, len(x), 1, 1, 1, device=x.device) - 1)
@@ -82,13 +88,21 @@ def deit(recipe: Recipe, card: Card) -> Callable[[Image.Image], Tensor]:
         re_mode="pixel",
     )
     steps = pipeline.transforms
-    if card.size <= SMALL or not recipe.shift:
+    random_crop = card.size > SMALL and recipe.shift > 0
+    if not random_crop:
         square = transforms.Resize((card.size, card.size), transforms.InterpolationMode.BICUBIC)
         steps[0] = transforms.Compose([square, transforms.RandomCrop(card.size, round(recipe.shift * card.size))])
+    if recipe.square_first and (card.resize != "crop" or not random_crop):
+        steps[0] = transforms.Compose([partial(_squared, card.resize, card.size), steps[0]])
     if not recipe.color:
         at = 2 if recipe.flip else 1
         steps[at] = rand_augment_transform(RAND_AUGMENT, steps[at].ops[0].hparams, GEOMETRIC)
     return pipeline
+
+
+def _squared(resize: Resize, size: int, image: Image.Image) -> Image.Image:
+    """Made square as a served picture is, but as sharp as it came, since a crop may follow."""
+    return Image.fromarray(fit(image, max(size, min(image.size)), resize))
 
 
 def mix(images: Tensor, labels: Tensor, recipe: Recipe, classes: int) -> tuple[Tensor, Tensor]:

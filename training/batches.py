@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,11 @@ class Batches:
             for (key, indices), images in zip(tasks, pictures, strict=True):
                 reseed(*key, 1)
                 yield self.augmented(images, indices, epoch)
+
+    def first(self, images: int) -> list[tuple[Tensor, ...]]:
+        """The first batches, up to about this many images. A small split is gone through several times."""
+        batches = (batch for epoch in count() for batch in self.from_step(epoch * self.per_epoch))
+        return list(islice(batches, max(1, images // self.batch_size)))
 
     def augmented(self, images: Tensor, indices: Tensor, epoch: int) -> tuple[Tensor, ...]:
         send, card = self.processes.send, self.split.card

@@ -1,38 +1,34 @@
 """The training loop."""
 
+import os
 import shutil
+import sysconfig
 import threading
 import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from bplat.errors import BplatError
-from bplat.evaluation import Scores, class_counts, scores
-from bplat.model.pixels import PixelModel
-from bplat.progress import track
+from bplat.progress import track, warn
 from bplat.training.batches import Batches
-from bplat.training.calibrate import OutputsOf
-from bplat.training.objective import Objective
 from bplat.training.optimizers import build_schedule
-from bplat.training.processes import Processes
 from bplat.training.recipe import Recipe
 from bplat.training.run_folder import RunProgress
-from bplat.training.splits import Split
 from bplat.training.stopping import Stopped
 
 COMPILE_FROM = 2_000_000  # images; compiling takes minutes, which a shorter run does not win back
-SCORED = 256  # images at a time
 GPU_CHECK_EVERY = 16  # steps; reading the loss stalls a GPU
 
 
 @dataclass
 class Trainer:
-    objective: Objective
+    objective: nn.Module  # from a batch to its loss
     optimizers: list[torch.optim.Optimizer]
     batches: Batches
     progress: RunProgress
@@ -40,12 +36,12 @@ class Trainer:
     def __post_init__(self) -> None:
         recipe, processes = self.batches.recipe, self.batches.processes
         self.schedules = [build_schedule(optimizer, recipe, self.batches.per_epoch) for optimizer in self.optimizers]
-        self.half = mixed_precision(recipe, processes.device)
+        self.half = mixed_precision(recipe, processes.device, self.objective)
         self.scaler = torch.amp.GradScaler(processes.device.type, enabled=self.half == torch.float16)
         loss: nn.Module = DistributedDataParallel(self.objective) if processes.count > 1 else self.objective
         long = recipe.epochs * len(self.batches.split) >= COMPILE_FROM
-        pays = long and processes.device.type == "cuda" and shutil.which("gcc") is not None  # no gain on a CPU
-        self.compiled = recipe.compile == "on" or (recipe.compile == "auto" and pays)
+        pays = long and processes.device.type == "cuda"  # no gain on a CPU
+        self.compiled = recipe.compile == "on" or (recipe.compile == "auto" and pays and _can_compile())
         self.loss: Callable[..., Tensor] = torch.compile(loss, dynamic=False) if self.compiled else loss
 
     def describe(self) -> str:
@@ -97,26 +93,27 @@ class Trainer:
         return bool(torch.stack([tensor.isfinite().all() for tensor in self.objective.state_dict().values()]).all())
 
 
-def mixed_precision(recipe: Recipe, device: torch.device) -> torch.dtype | None:
+def _can_compile() -> bool:
+    """Triton builds its launcher as a Python extension, and would fail at the first step."""
+    needs = {
+        "a C compiler": os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"),
+        "Python.h, which python3-dev has": Path(sysconfig.get_path("include"), "Python.h").exists(),
+    }
+    if missing := [name for name, found in needs.items() if not found]:
+        warn(f"training without torch.compile, which is slower, since this machine lacks {' and '.join(missing)}")
+    return not missing
+
+
+def mixed_precision(recipe: Recipe, device: torch.device, model: nn.Module) -> torch.dtype | None:
     if recipe.amp == "off":
         return None
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    return torch.bfloat16 if recipe.amp == "on" or torch.cpu._is_avx512_bf16_supported() else None
+    gains = torch.cpu._is_avx512_bf16_supported() and not _mostly_depthwise(model)
+    return torch.bfloat16 if recipe.amp == "on" or gains else None
 
 
-def predict(model: nn.Module, split: Split, indices: Tensor, known: OutputsOf | None = None) -> Tensor:
-    """Logits. `known` spares running the model."""
-    if known:
-        return torch.from_numpy(known(split, indices)[0])
-    reference = PixelModel(model.eval(), split.card)
-    return torch.cat([torch.from_numpy(reference.logits(split.pixels(part).numpy())) for part in indices.split(SCORED)])
-
-
-def validate(model: nn.Module, split: Split, processes: Processes, known: OutputsOf | None) -> Scores:
-    """Each process scores its share."""
-    share = answers = torch.arange(len(split))[processes.rank :: processes.count]
-    if len(share):
-        answers = torch.cat([predict(model, split, chunk, known).argmax(1) for chunk in share.split(SCORED)])
-    counts = class_counts(split.labels[share].numpy(), answers.numpy(), len(split.card.classes))
-    return scores(processes.total(torch.from_numpy(counts)).numpy(), split.card.classes)
+def _mostly_depthwise(model: nn.Module) -> bool:
+    """MobileNet and its kin, which a CPU trains more slowly in bfloat16. BPLAT has twice as many Linears as those."""
+    depthwise = sum(isinstance(layer, nn.Conv2d) and layer.groups > 1 for layer in model.modules())
+    return depthwise > sum(isinstance(layer, nn.Linear) for layer in model.modules())

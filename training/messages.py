@@ -2,7 +2,7 @@
 
 from bplat.card import Card
 from bplat.evaluation import Scores, with_interval
-from bplat.progress import note
+from bplat.progress import note, warn
 from bplat.training.recipe import Recipe
 from bplat.training.report.advice import SMALL_FOLDER, still_rising
 from bplat.training.setup import Setup
@@ -32,15 +32,21 @@ def epoch_line(row: dict[str, float], recipe: Recipe, score: Scores | None) -> s
     line = f"loss {row['loss']:.3f}, {row['seconds']:.0f} s"
     if not recipe.freeze:
         line = f"epoch {row['epoch']}/{recipe.epochs}: {line}"
-    if score:
-        line += f", validation {with_interval(score.top1, score.top1_interval)}"
-        line += f", balanced {with_interval(score.balanced, score.balanced_interval)}"
-    return line
+    return f"{line}, {validation_words(score)}" if score else line
 
 
-def conclude(card: Card, history: list[dict[str, float]]) -> None:
+def validation_words(score: Scores) -> str:
+    top1 = with_interval(score.top1, score.top1_interval)
+    return f"validation {top1}, balanced {with_interval(score.balanced, score.balanced_interval)}"
+
+
+def conclude(setup: Setup, card: Card, history: list[dict[str, float]]) -> None:
     assert card.training
-    if card.training.epochs < len(history):
+    if not card.training.epochs:
+        note("no epoch beat the weights that the run began with, so the checkpoint holds those")
+    elif card.training.epochs < len(history):
         note(f"the checkpoint is from epoch {card.training.epochs}, which had the best balanced validation score")
-    if still_rising(history):
+    if still_rising(history) and not setup.splits.warnings:
         note(f"validation was still rising at the end: --epochs {2 * len(history)} may score higher")
+    for line in [*setup.splits.skipped, *setup.splits.warnings]:  # they have long scrolled out of sight
+        warn(line)

@@ -1,15 +1,17 @@
 """What the user asked for."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, get_args
 
 from bplat.card import Card, Resize
+from bplat.data.reading import Reading
 from bplat.errors import BplatError
 from bplat.families import family_of
 from bplat.model.config import VARIANTS
 
 CHOICES = {"variant": tuple(VARIANTS), "resize": get_args(Resize), "recipe": ("fast", "paper")}
-MOVABLE = ("teacher", "unlabelled")  # paths whose contents are checked instead
+MOVABLE = ("teacher", "parent", "unlabelled")  # paths whose contents are checked instead
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,19 @@ class Options:
     unlabelled: str | None = None
     label_column: str | None = None
     path_column: str | None = None
+    exclude: Sequence[str] | None = None
+    layout: str | None = None
+    group: str | None = None
+    parent: str | None = None
+
+    @property
+    def inherits(self) -> bool:
+        """Whether a BPLAT takes its weights from a pretrained ViT."""
+        return bool(self.pretrained and self.variant)
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.label_column, self.path_column, self.exclude, self.layout, self.group)
 
     def check(self) -> None:
         """For a new run."""
@@ -42,10 +57,14 @@ class Options:
             raise BplatError("pass --variant or --arch, not both")
         if self.pretrained and self.init:
             raise BplatError("pass --pretrained or --init, not both")
-        if self.pretrained and (self.variant or (self.teacher and not self.arch)):
-            raise BplatError("BPLAT has no pretrained weights: train with --pretrained, then pass that as --teacher")
-        if self.unlabelled and not self.teacher:
-            raise BplatError("--unlabelled needs a --teacher to label the pictures")
+        if self.pretrained and (self.variant == "n" or (self.teacher and not self.arch and not self.variant)):
+            raise BplatError("no pretrained ViT has n's width: train with --pretrained, then pass that as --teacher")
+        if self.inherits and self.teacher:
+            raise BplatError("with --variant and --pretrained the parent is the teacher: leave out --teacher")
+        if self.parent and not self.inherits:
+            raise BplatError("--parent needs --pretrained and --variant t, s or b")
+        if self.unlabelled and not (self.teacher or self.inherits):
+            raise BplatError("--unlabelled needs a --teacher, or --variant with --pretrained, to label the pictures")
 
     def resumed(self, saved: "Options", card: Card) -> "Options":
         """A resumed run keeps its settings: a flag may be repeated or left out, but not changed."""

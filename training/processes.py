@@ -1,7 +1,7 @@
 """The processes of a run: one, or those that torchrun started."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -36,6 +36,12 @@ class Processes:
         """To the device, without waiting for it: a copy from memory that is not pinned would."""
         return values.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else values
 
+    def share(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite each with the leader's. Two machines may round the same sum differently."""
+        if self.count > 1:
+            for tensor in tensors:
+                dist.broadcast(tensor, 0)
+
     def wait(self) -> None:
         self.total(torch.zeros(()))
 
@@ -49,7 +55,7 @@ def join(device: str) -> Iterator[Processes]:
     if count == 1:
         yield Processes(chosen)
         return
-    dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo")
+    dist.init_process_group("cpu:gloo,cuda:nccl" if chosen.type == "cuda" else "gloo")
     try:
         yield Processes(chosen, dist.get_rank(), count)
     finally:

@@ -12,6 +12,7 @@ from bplat.errors import BplatError
 
 TAUGHT_IMAGES = 125_000  # that a student is shown, counting repeats, if its usual epochs would show it fewer
 MOST_TAUGHT_EPOCHS = 100
+INHERITED_IMAGES, INHERITED_EPOCHS = 4400, 4  # the least of each
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Recipe:
 
     epochs: int = 30
     batch_size: int = 128  # over all processes
-    optimizer: Literal["muon", "adamw"] = "muon"
+    optimizer: Literal["muon", "adamw", "relative"] = "muon"  # "relative" is for an inherited BPLAT
     lr: float = 3e-3
     min_lr: float = 0.0
     weight_decay: float = 0.2
@@ -33,6 +34,7 @@ class Recipe:
     centroid_decay: float = 0.999
     centroid_warmup: bool = True
     augment: Literal["light", "deit"] = "light"
+    square_first: bool = True  # deit: make a picture square as the served model does, before anything else
     flip: bool = True
     shift: float = 0.1  # the largest move, as a share of the side
     color: float = 0.1  # light: how far brightness, contrast and saturation vary; deit: 0 drops the colour operations
@@ -46,8 +48,10 @@ class Recipe:
     compile: Literal["auto", "on", "off"] = "auto"
     freeze: bool = False  # fit only the classifier
     classifier_first: bool = False  # fit it before the first step, so that a random one cannot distort the backbone
-    crop: float = 0.55  # with a teacher, in place of `shift`: the smallest crop, as a share of the side
-    map_loss: float = 4.0  # with a teacher: the weight of matching its map of features
+    freeze_statistics: bool = False  # BatchNorm keeps those that it came with
+    crop: float = 0.55  # with a teacher or a parent, in place of `shift`: the smallest crop, as a share of the side
+    map_loss: float = 4.0  # with a teacher or a parent: the weight of matching its features
+    forced_steps: int = 100  # with a parent: the steps over which the student is weaned off the parent's stream
     model: dict[str, Any] = field(default_factory=dict)  # arguments of the architecture
 
     def __post_init__(self) -> None:
@@ -56,6 +60,11 @@ class Recipe:
             fine, wanted = _check(setting.name, setting.type, value)
             if not fine:
                 raise BplatError(f"the recipe's {setting.name} must be {wanted}, not {value!r}")
+
+
+def stored(values: dict[str, Any]) -> Recipe:
+    """The recipe in a card. One from before `square_first` goes on as it began."""
+    return Recipe(**{"square_first": False} | values)
 
 
 def _check(name: str, kind: object, value: Any) -> tuple[bool, str]:
@@ -72,14 +81,39 @@ def _check(name: str, kind: object, value: Any) -> tuple[bool, str]:
     return (type(value) is bool, "true or false") if kind is bool else (type(value) is dict, "a table")
 
 
-def fast(images: int, fine_tuning: bool, optimizer: Literal["muon", "adamw"] = "muon") -> Recipe:
+def fast(images: int) -> Recipe:
     """A small data set gets smaller batches and more epochs, or it would see too few steps."""
-    recipe = Recipe(optimizer=optimizer)
-    if images < 5000:
-        recipe = replace(recipe, epochs=40, batch_size=32, warmup_epochs=2.0)
-    if fine_tuning:
-        recipe = replace(recipe, epochs=recipe.epochs // 2, lr=recipe.lr / 3, weight_decay=0.05)
-    return recipe
+    return Recipe(epochs=40, batch_size=32, warmup_epochs=2.0) if images < 5000 else Recipe()
+
+
+def fine_tuned(images: int) -> Recipe:
+    recipe = fast(images)
+    return replace(recipe, epochs=recipe.epochs // 2, lr=recipe.lr / 3, weight_decay=0.05)
+
+
+def published(images: int, lr: float) -> Recipe:
+    """For weights that learnt from millions of pictures, and must not lose that to a few hundred.
+
+    On a CPU, Muon's iteration on such a model's wide layers would cost more than the gradients do.
+    """
+    return replace(fine_tuned(images), optimizer="adamw", lr=lr, freeze_statistics=True)
+
+
+def inherited(images: int) -> Recipe:
+    """Small batches, since each picture brings thousands of targets. A small folder is gone through more often."""
+    batch_size = 16 if images < 5000 else 32
+    return Recipe(
+        epochs=min(max(INHERITED_EPOCHS, INHERITED_IMAGES // images), MOST_TAUGHT_EPOCHS),
+        batch_size=batch_size,
+        optimizer="relative",
+        lr=0.007,
+        weight_decay=0.0,
+        warmup_epochs=round(min(1.0, 5 * batch_size / images), 4),
+        smoothing=0.05,
+        keep="last",
+        freeze_statistics=True,
+        map_loss=10.0,
+    )
 
 
 def frozen() -> Recipe:
@@ -132,6 +166,9 @@ def read_overrides(config: Path | None, settings: Mapping[str, Any] | Sequence[s
             values[key] = value
 
     values = {key.replace("-", "_"): value for key, value in values.items()}
+    for key in ("amp", "compile"):
+        if isinstance(values.get(key), bool):
+            values[key] = "on" if values[key] else "off"
     known = [setting.name for setting in fields(Recipe)]
     for key in values:
         if key not in known:
@@ -146,7 +183,9 @@ def _parse_setting(setting: str) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in setting.partition("="))
     if not equals:
         raise BplatError(f"--set takes KEY=VALUE, not {setting!r}")
+    if text.lower() in ("true", "false"):
+        return key, text.lower() == "true"
     try:
-        return key, tomllib.loads(f"value = {text.lower()}")["value"]
+        return key, tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         return key, text

@@ -1,52 +1,42 @@
 """One run, from its first step to the checkpoint and the report."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor
 
+from bplat.card import Card
 from bplat.errors import BplatError
 from bplat.evaluation import Scores
-from bplat.families import family_of
 from bplat.files import write_atomically
-from bplat.model.checkpoint import save_checkpoint
+from bplat.model.checkpoint import load_checkpoint, save_checkpoint
 from bplat.progress import note
 from bplat.training import messages
-from bplat.training.batches import Batches
-from bplat.training.finish import finish
-from bplat.training.frozen import HeadTrainer
-from bplat.training.loop import Trainer, validate
-from bplat.training.objective import Objective
-from bplat.training.optimizers import build_optimizers
-from bplat.training.output_cache import OutputCache
+from bplat.training.calibrate import Rows, calibrated
+from bplat.training.modes import mode_of
 from bplat.training.processes import Processes
+from bplat.training.report import write_run_report
 from bplat.training.run_folder import RunFolder, RunProgress, Saved
 from bplat.training.setup import Setup
+from bplat.training.splits import Split
 from bplat.training.stopping import Stopped, stop_requests
-from bplat.training.teacher import TaughtBatches, map_shape
+
+SCORED = 256  # images at a time
+TRAINING_SAMPLE = 1000  # images that the report scores when there is no validation split
 
 
 class Run:
     def __init__(self, setup: Setup, folder: RunFolder, processes: Processes, saved: Saved | None) -> None:
         self.setup, self.folder, self.processes = setup, folder, processes
-        self.model, recipe, seed = setup.model, setup.recipe, setup.options.seed or 0
-        self.batches, projection = Batches(setup.images, recipe, seed, processes), None
-        if teacher := setup.teacher:
-            width, side = map_shape(self.model, setup.card)
-            projection = nn.Linear(width, map_shape(teacher.model, teacher.card)[0])
-            cache = OutputCache(folder.cache / "teacher", setup.images)
-            self.batches = TaughtBatches(setup.images, recipe, seed, processes, teacher, cache, setup.card.size, side)
-        family = family_of(setup.card.architecture)
-        self.objective = Objective(self.model, family, recipe, projection).to(processes.device)
-        self.frozen = HeadTrainer(setup, folder.cache, processes) if recipe.freeze else None
-        self.known_outputs = self.frozen.outputs if self.frozen else None
-        self.optimizers = [] if self.frozen else build_optimizers(self.model, recipe, projection)
+        self.mode = mode_of(setup, folder.cache, processes)
         self.progress = saved.progress if saved else RunProgress()
+        messages.announce(setup)
         if saved:
-            saved.restore(self.objective, self.optimizers)
+            saved.restore(self.mode.state, self.mode.optimizers)
         else:
             self._begin()
 
@@ -68,34 +58,13 @@ class Run:
                 raise BplatError(f"{error}; {self.folder.model} is the last good checkpoint") from error
             raise
         if self.processes.leader:
-            card = finish(self.folder, self.setup.splits, self.batches, self.progress.history, self.known_outputs)
+            card = self._finish()
             self.folder.state.unlink()
             self.folder.drop_cache()
-            messages.conclude(card, self.progress.history)
-
-    def _train(self) -> None:
-        trainer = self.frozen or Trainer(self.objective, self.optimizers, self.batches, self.progress)
-        with stop_requests() as stop:
-            messages.announce(self.setup)
-            note(trainer.describe() + (f", resuming after step {self.progress.step}" if self.progress.step else ""))
-            if self.frozen:
-                self.frozen.compute_features(stop)
-            elif self.setup.recipe.classifier_first and not self.progress.step:
-                classifier = HeadTrainer(self.setup, self.folder.cache, self.processes)
-                classifier.compute_features(stop)
-                classifier.finish_epoch(stop)
-            if isinstance(self.batches, TaughtBatches):
-                self.batches.ask_teacher(stop)
-            while len(self.progress.history) < self.setup.recipe.epochs:
-                if self.processes.any(stop.is_set()):
-                    raise Stopped
-                self._close_epoch(trainer.finish_epoch(stop))
+            messages.conclude(self.setup, card, self.progress.history)
 
     def _begin(self) -> None:
-        if not self.frozen:  # the first batch seeds the centroids, outside the compiled step
-            first = Batches(self.setup.splits.train, self.setup.recipe, self.batches.seed, self.processes)
-            with torch.no_grad():
-                self.model.train()(next(first.from_step(0))[0])
+        self.mode.begin()
         self.processes.wait()
         if self.processes.leader:
             self.folder.drop_cache()
@@ -104,31 +73,100 @@ class Run:
             self._save()
         self.processes.wait()
 
+    def _train(self) -> None:
+        progress = self.progress
+        with stop_requests() as stop:
+            self.mode.prepare(progress, stop)
+            if progress.step:
+                note(f"resuming after step {progress.step}")
+            elif self.mode.starts_trained:
+                self._score_start()
+            while len(progress.history) < self.setup.recipe.epochs:
+                if self.processes.any(stop.is_set()):
+                    raise Stopped
+                self._close_epoch(self.mode.finish_epoch(stop))
+
+    def _score_start(self) -> None:
+        """Its checkpoint waits in the cache, so that a run which fails at once replaces nothing."""
+        if score := self._validate():
+            self.progress.start, self.progress.best = {"epoch": 0, **_figures(score)}, score.balanced
+            if self.processes.leader:
+                self._write_checkpoint(self.folder.start, 0, score)
+            note(f"before the first step: {messages.validation_words(score)}")
+
     def _close_epoch(self, figures: dict[str, float]) -> None:
-        progress, val = self.progress, self.setup.splits.val
-        row = {"epoch": len(progress.history) + 1, **figures}
-        score = validate(self.model, val, self.processes, self.known_outputs) if val else None
-        if score:
-            row |= {"val_top1": score.top1, "val_balanced": score.balanced}
-        best = score is None or score.balanced >= progress.best
-        if self.processes.leader and (best or self.setup.recipe.keep == "last" or not self.folder.model.exists()):
-            progress.best = score.balanced if score else progress.best
-            self._write_checkpoint(len(progress.history) + 1, score)
+        progress, score = self.progress, self._validate()
+        row = {"epoch": len(progress.history) + 1, **figures, **_figures(score)}
+        if self.processes.leader:
+            self._keep_best(len(progress.history) + 1, score)
         progress.history.append(row)
         self._save()
         if self.processes.leader and find_spec("tensorboard"):
             _write_events(self.folder.events, row)
         note(messages.epoch_line(row, self.setup.recipe, score))
 
-    def _write_checkpoint(self, epochs: int, score: Scores | None) -> None:
+    def _keep_best(self, epoch: int, score: Scores | None) -> None:
+        """Of two epochs with one score the later is kept, but the start gives way only to a higher score."""
+        progress, folder = self.progress, self.folder
+        to_beat = progress.start["val_balanced"] if progress.start and folder.start.exists() else -1.0
+        best = score is None or (score.balanced >= progress.best and score.balanced > to_beat)
+        if best or self.setup.recipe.keep == "last":
+            progress.best = score.balanced if score else progress.best
+            self._write_checkpoint(folder.model, epoch, score)
+        elif epoch == 1 and folder.start.exists():
+            write_atomically(folder.model, folder.start.read_bytes())
+        elif epoch == 1 or not folder.model.exists():
+            self._write_checkpoint(folder.model, epoch, score)
+        if folder.replacing:
+            folder.drop_old_run()
+            self._write_settings()
+
+    def _validate(self) -> Scores | None:
+        """Each process answers for its share."""
+        val, processes = self.setup.splits.val, self.processes
+        if not val:
+            return None
+        predicted = torch.zeros(len(val), dtype=torch.int64)
+        share = torch.arange(len(val))[processes.rank :: processes.count]
+        predicted[share] = torch.tensor([int(row.argmax()) for row in self._logits(val, share)], dtype=torch.int64)
+        return val.score(processes.total(predicted))
+
+    def _logits(self, split: Split, indices: Tensor) -> Iterator[Rows]:
+        for chunk in filter(len, indices.split(SCORED)):
+            yield from self.mode.outputs(split, chunk)[0]
+
+    def _finish(self) -> Card:
+        """The checkpoint that was kept is calibrated, and gets its report."""
+        setup, splits, progress = self.setup, self.setup.splits, self.progress
+        kept, card = load_checkpoint(self.folder.model)
+        setup.model.load_state_dict(kept.state_dict())
+        model = setup.model.eval()
+        card = calibrated(model, card, splits, self.mode.outputs)
+        card = save_checkpoint(self.folder.model, model.state_dict(), card)
+
+        split = splits.val or splits.train
+        indices = torch.arange(len(split))[:: 1 if splits.val else -(-len(split) // TRAINING_SAMPLE)]
+        write_run_report(
+            self.folder.report,
+            model,
+            card,
+            [split.samples[index] for index in indices.tolist()],
+            self._logits(split, indices),
+            [progress.start, *progress.history] if progress.start else progress.history,
+            validated=bool(splits.val),
+            augmented=self.mode.augmented_examples(),
+            groups=[split.groups[index] for index in indices.tolist()],
+            warnings=splits.warnings,
+            data=setup.data,
+            options=asdict(setup.options),
+        )
+        return card
+
+    def _write_checkpoint(self, path: Path, epochs: int, score: Scores | None) -> None:
         card = self.setup.card
         assert card.training
-        accuracy = {"val_top1": score.top1, "val_balanced": score.balanced} if score else {}
-        training = replace(card.training, epochs=epochs, accuracy=accuracy)
-        save_checkpoint(self.folder.model, self.model.state_dict(), replace(card, training=training))
-        if self.folder.replacing:
-            self.folder.drop_old_run()
-            self._write_settings()
+        training = replace(card.training, epochs=epochs, accuracy=_figures(score))
+        save_checkpoint(path, self.setup.model.state_dict(), replace(card, training=training))
 
     def _write_settings(self) -> None:
         setup, splits = self.setup, self.setup.splits
@@ -142,7 +180,11 @@ class Run:
     def _save(self) -> None:
         if self.processes.leader:
             options, card = asdict(self.setup.options), self.setup.card
-            self.folder.save(options, card, self.progress, self.objective, self.optimizers)
+            self.folder.save(options, card, self.progress, self.mode.state, self.mode.optimizers)
+
+
+def _figures(score: Scores | None) -> dict[str, float]:
+    return {"val_top1": score.top1, "val_balanced": score.balanced} if score else {}
 
 
 def _write_events(folder: Path, row: dict[str, float]) -> None:

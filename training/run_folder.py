@@ -29,7 +29,8 @@ class RunProgress:
     loss_sum: float = 0.0  # over this epoch so far, as is `seconds`
     seconds: float = 0.0
     best: float = -1.0
-    history: list[dict[str, float]] = field(default_factory=list)
+    history: list[dict[str, float]] = field(default_factory=list)  # a row for each epoch
+    start: dict[str, float] | None = None  # the row of the weights that a fine-tuning run began with
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,9 @@ class Saved:
     progress: RunProgress
     tensors: dict[str, torch.Tensor]
 
-    def restore(self, objective: nn.Module, optimizers: list[torch.optim.Optimizer]) -> None:
+    def restore(self, trained: nn.Module, optimizers: list[torch.optim.Optimizer]) -> None:
         weights = {name: tensor for name, tensor in self.tensors.items() if not name.startswith("optimizer.")}
-        objective.load_state_dict(weights)
+        trained.load_state_dict(weights)
         for number, optimizer in enumerate(optimizers):
             state: dict[int, dict[str, torch.Tensor]] = {}
             for name, tensor in self._under(f"optimizer.{number}.").items():
@@ -68,6 +69,7 @@ class RunFolder:
         self.mistakes = path / MISTAKES_FILE
         self.events = path / "tensorboard"
         self.cache = path / "cached-outputs"
+        self.start = self.cache / "start.safetensors"  # a checkpoint of the weights that the run began with
         self.replacing = False
 
     @contextmanager
@@ -120,10 +122,10 @@ class RunFolder:
         options: dict[str, Any],
         card: Card,
         progress: RunProgress,
-        objective: nn.Module,
+        trained: nn.Module,
         optimizers: list[torch.optim.Optimizer],
     ) -> None:
-        tensors = objective.state_dict()
+        tensors = trained.state_dict()
         for number, optimizer in enumerate(optimizers):
             for index, state in optimizer.state_dict()["state"].items():
                 tensors |= {f"optimizer.{number}.{index}.{key}": tensor for key, tensor in state.items()}

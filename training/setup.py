@@ -1,13 +1,14 @@
 """All that a run needs before its first step, for a new run or a resumed one. Nothing here writes a file."""
 
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import torch
 from torch import nn
 
 from bplat.card import Card, Training
 from bplat.data.released import as_first_read
-from bplat.data.samples import Dataset, digest, fingerprint
+from bplat.data.samples import Dataset, Sample, digest, fingerprint
 from bplat.data.seen import Seen
 from bplat.data.sources import open_dataset, unlabelled_samples
 from bplat.data.summary import short_summary
@@ -16,17 +17,27 @@ from bplat.families import family_of
 from bplat.model.checkpoint import build_model, load_checkpoint
 from bplat.model.hub import Source, load_pretrained
 from bplat.progress import note, short_list, warn
+from bplat.training.augment import SMALL
 from bplat.training.batches import reseed
-from bplat.training.finetune import carry_over
+from bplat.training.carry_over import carry_over
+from bplat.training.inherit.parent import load_parent
 from bplat.training.options import Options
-from bplat.training.plan import at_size, choose_card, choose_recipe, choose_source
-from bplat.training.recipe import Recipe
+from bplat.training.plan import at_size, choose_card, choose_parent, choose_recipe, choose_source
+from bplat.training.recipe import Recipe, stored
 from bplat.training.splits import Split, Splits, check_classes, prepare, taught_images
-from bplat.training.teacher import Teacher
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """A checkpoint given as `--teacher`, or the ViT that an inherited BPLAT comes from."""
+
+    model: nn.Module
+    card: Card
 
 
 @dataclass(frozen=True)
 class Setup:
+    data: str  # as the user gave it
     options: Options
     recipe: Recipe
     card: Card
@@ -40,8 +51,8 @@ def new_run(data: str, name: str, options: Options) -> Setup:
     options.check()
     dataset = _open(data, options)
     start_model, start = load_checkpoint(options.init) if options.init else (None, None)
-    teacher = Teacher.load(options.teacher, dataset.classes) if options.teacher else None
-    unlabelled = unlabelled_samples(options.unlabelled) if options.unlabelled else []
+    teacher = _teacher(options.teacher, dataset.classes) if options.teacher else None
+    unlabelled = unlabelled_samples(options.unlabelled, options.group) if options.unlabelled else []
 
     source = choose_source(options, start)
     recipe = choose_recipe(options, source, len(dataset.splits["train"]) + len(unlabelled), start)
@@ -51,14 +62,16 @@ def new_run(data: str, name: str, options: Options) -> Setup:
     if start_model and start:
         for line in carry_over(start_model, start, model, card):
             note(line)
+    ancestors = [teacher.card] if teacher else []
+    if options.inherits:
+        teacher = _parent(options, card, model)
 
     need_val = recipe.keep == "best" or teacher is not None
-    ancestors = [teacher.card] if teacher else []
     if start:
         # keep=last asks to train on everything, so it takes back what --init held out.
         ancestors.append(start if need_val else _without_held_out(start))
     splits = prepare(dataset, card, options.seed or 0, need_val, ancestors)
-    images = taught_images(splits, unlabelled, dataset.splits.get("test", [])) if teacher else splits.train
+    images = _images(options, dataset, splits, unlabelled)
     training = Training(
         data=dataset.name,
         images=len(splits.train),
@@ -69,14 +82,15 @@ def new_run(data: str, name: str, options: Options) -> Setup:
         seen=(splits.seen_before | Seen.of_files(images.digests)).to_text(),
         teacher=teacher.card.version if teacher else None,
         labels_hash=_labels_hash(images, splits.val),
+        groups=len(set(splits.train.groups)),
     )
-    return Setup(options, recipe, replace(card, training=training), model, splits, images, teacher)
+    return Setup(data, options, recipe, replace(card, training=training), model, splits, images, teacher)
 
 
 def resumed_run(data: str, options: Options, card: Card) -> Setup:
     """The model has its shape, and the caller restores its weights."""
     assert card.training
-    dataset, recipe = _open(data, options), Recipe(**card.training.recipe)
+    dataset, recipe = _open(data, options), stored(card.training.recipe)
     if card.training.labels_hash is None:
         dataset = as_first_read(dataset, card)
     if dataset.classes != card.classes:
@@ -84,27 +98,49 @@ def resumed_run(data: str, options: Options, card: Card) -> Setup:
             f"cannot resume: {data} no longer has the classes that the run began with ({short_list(card.classes)}), "
             f"but {short_list(dataset.classes)}. If those are right, start again with --overwrite"
         )
-    teacher = Teacher.load(options.teacher, card.classes) if options.teacher else None
+    model = _build(card, recipe, None)
+    teacher = _teacher(options.teacher, card.classes) if options.teacher else None
+    if options.inherits:
+        teacher = _parent(options, card, model)
     if teacher and teacher.card.version != card.training.teacher:
-        raise BplatError(f"cannot resume: {options.teacher} is not the teacher that the run began with")
-    unlabelled = unlabelled_samples(options.unlabelled) if options.unlabelled else []
+        name = options.teacher or options.parent or teacher.card.architecture
+        raise BplatError(f"cannot resume: {name} is not the teacher that the run began with")
+    unlabelled = unlabelled_samples(options.unlabelled, options.group) if options.unlabelled else []
 
     splits = prepare(dataset, card, options.seed or 0, need_val=False, resuming=True)
     if splits.fingerprint != card.training.fingerprint:
         raise BplatError(f"cannot resume: the images in {data} are not those that the run began with")
-    images = taught_images(splits, unlabelled, dataset.splits.get("test", [])) if teacher else splits.train
+    images = _images(options, dataset, splits, unlabelled)
     if card.training.labels_hash not in (None, _labels_hash(images, splits.val)):
         changed = "labels, validation images or unlabelled pictures" if unlabelled else "labels or validation images"
         raise BplatError(f"cannot resume: the {changed} are not those that the run began with")
-    return Setup(options, recipe, card, _build(card, recipe, None), splits, images, teacher)
+    return Setup(data, options, recipe, card, model, splits, images, teacher)
 
 
 def _open(data: str, options: Options) -> Dataset:
-    dataset = open_dataset(data, label_column=options.label_column, path_column=options.path_column)
+    dataset = open_dataset(data, options.reading)
     check_classes(dataset)
     for line in short_summary(dataset):
         note(line)
     return dataset
+
+
+def _teacher(path: str, classes: list[str]) -> Teacher:
+    model, card = load_checkpoint(path)
+    if different := sorted(set(classes) ^ set(card.classes)):
+        raise BplatError(f"the teacher {path} must have the data's classes, and differs in {short_list(different)}")
+    return Teacher(model, card)
+
+
+def _parent(options: Options, card: Card, student: Any) -> Teacher:
+    return Teacher(*load_parent(choose_parent(options), card, student.config))
+
+
+def _images(options: Options, dataset: Dataset, splits: Splits, unlabelled: list[Sample]) -> Split:
+    test = dataset.splits.get("test", [])
+    if options.inherits and splits.train.card.size <= SMALL:  # they are shifted, not cropped
+        return taught_images(splits, unlabelled, test, oversize=1) if unlabelled else splits.train
+    return taught_images(splits, unlabelled, test) if options.inherits or options.teacher else splits.train
 
 
 def _build(card: Card, recipe: Recipe, weights: Source | None) -> nn.Module:
@@ -122,7 +158,8 @@ def _build(card: Card, recipe: Recipe, weights: Source | None) -> nn.Module:
 
 def _working_model(card: Card, recipe: Recipe, source: Source, options: Options) -> tuple[nn.Module, Card]:
     """A network that does not run at the size that we chose gets the size that it was made for."""
-    model, own_size = _build(card, recipe, source if options.pretrained else None), source.config.input_size[-1]
+    weights = source if options.pretrained and not options.inherits else None
+    model, own_size = _build(card, recipe, weights), source.config.input_size[-1]
     try:
         with torch.no_grad():
             model.eval()(torch.zeros(1, 3, card.size, card.size))

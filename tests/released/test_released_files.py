@@ -1,4 +1,4 @@
-"""Files that commit 9955a60 wrote, and in 0.2.0/ commit 8cb1a09, with the answers that they gave. Never rewrite them."""
+"""Files that commit 9955a60 wrote, and in 0.2.0/ commit 8cb1a09, with their answers. Never write them again."""
 
 import hashlib
 import json

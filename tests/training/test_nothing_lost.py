@@ -1,7 +1,6 @@
 import errno
 import os
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,7 @@ from bplat import BplatError
 from bplat.files import write_atomically
 from bplat.training.api import train
 from tests.pictures import write_classes
-from tests.training.runs import TINY, at_step, losses
+from tests.training.runs import TINY, at_step, losses, stopped_at
 
 
 def files(folder):
@@ -24,17 +23,17 @@ def in_place(first_run, colours):
     return ["train", "--data", colours, "--init", "run/model.safetensors", "--out", "run", "--epochs", 1, *TINY]
 
 
-def test_a_run_that_fails_leaves_the_one_that_it_was_to_replace(cli, in_place, monkeypatch):
+def test_a_run_that_fails_leaves_the_one_that_it_was_to_replace(cli, in_place):
     before = files("run")
-    at_step(monkeypatch, 1, lambda images: images.fill_(torch.nan))
-    assert "the earlier run in run is as it was" in cli(*in_place, "--overwrite").err
+    with at_step(1, lambda images: images.fill_(torch.nan)):
+        assert "the earlier run in run is as it was" in cli(*in_place, "--overwrite").err
     assert files("run") == before
 
 
-def test_a_replacement_that_is_stopped_early_resumes_and_then_takes_over(cli, in_place, monkeypatch):
+def test_a_replacement_that_is_stopped_early_resumes_and_then_takes_over(cli, in_place):
     before = files("run")
-    at_step(monkeypatch, 1, lambda _: signal.raise_signal(signal.SIGTERM))
-    assert cli(*in_place, "--overwrite").code == 130
+    with stopped_at(1):
+        assert cli(*in_place, "--overwrite").code == 130
     assert before.items() <= files("run").items()
     assert "resuming after step 2" in cli(*in_place, "--resume").err
     assert len(losses("run")) == 1
@@ -42,7 +41,7 @@ def test_a_replacement_that_is_stopped_early_resumes_and_then_takes_over(cli, in
     assert not list(Path("run").glob("resume*"))
 
 
-def test_a_second_run_in_the_same_folder_is_refused_while_the_first_lives(cli, colours, monkeypatch):
+def test_a_second_run_in_the_same_folder_is_refused_while_the_first_lives(cli, colours):
     def start_another(_):
         for flag in ("resume", "overwrite"):
             with pytest.raises(BplatError, match="another run is using"):
@@ -50,16 +49,16 @@ def test_a_second_run_in_the_same_folder_is_refused_while_the_first_lives(cli, c
             refused.append(flag)
 
     refused = []
-    at_step(monkeypatch, 0, start_another)
-    assert cli("train", "--data", colours, "--out", "run", "--epochs", 1, *TINY).code == 0
+    with at_step(0, start_another):
+        assert cli("train", "--data", colours, "--out", "run", "--epochs", 1, *TINY).code == 0
     assert len(refused) == 2
 
 
-def test_a_stop_at_an_epochs_only_step_is_obeyed_and_changed_labels_cannot_resume(cli, monkeypatch):
+def test_a_stop_at_an_epochs_only_step_is_obeyed_and_changed_labels_cannot_resume(cli):
     data = write_classes(Path("data"), {"blue": 5, "red": 5})
     flags = ["train", "--data", data, "--epochs", 3, *TINY]
-    at_step(monkeypatch, 0, lambda _: signal.raise_signal(signal.SIGTERM))
-    stopped = cli(*flags)
+    with stopped_at(0):
+        stopped = cli(*flags)
     assert (stopped.code, len(losses("runs/n"))) == (130, 1)
     assert "saved after step 1" in stopped.err
 

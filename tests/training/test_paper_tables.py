@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.paper import commands
-from bplat.model import load_checkpoint
+from bplat.training.run import Run
 from tests.pictures import write_classes
 
 BRIEF = ["--epochs", "1", "--set", "model.depth=1", "--set", "model.width=48", "--threads", "1", "--device", "cpu"]
@@ -20,20 +20,22 @@ BRIEF = ["--epochs", "1", "--set", "model.depth=1", "--set", "model.width=48", "
         ("cluster-size", "clusters", [16, 4, 2]),
     ],
 )
-def test_each_row_is_trained_once_by_the_papers_recipe_and_scored(cli, table, setting, values):
-    for split in ("train", "test"):
-        write_classes(Path("data", split), {"blue": 3, "red": 3})
+def test_each_row_has_the_papers_recipe_and_its_own_setting(cli, monkeypatch, table, setting, values):
+    def set_up_only(run):
+        setups.append(run.setup)
+        raise KeyboardInterrupt
+
+    setups = []
+    monkeypatch.setattr(Run, "fit", set_up_only)
+    write_classes(Path("data"), {"blue": 3, "red": 3})
     for command in commands(table, "data", [*BRIEF, "--img-size", "32"]):
-        outcome = cli(*command)
-        assert outcome.code == 0, outcome.err
-    again = list(commands(table, "data", BRIEF))
-    assert [command[0] for command in again] == ["eval"] * 3
-    trained = [load_checkpoint(command[-1]) for command in again]
-    assert [getattr(model.config, setting) for model, _ in trained] == values
-    assert {(model.config.grid, card.training.recipe["augment"]) for model, card in trained} == {(16, "deit")}
+        if command[0] == "train":
+            assert cli(*command).code == 130
+    assert [getattr(setup.model.config, setting) for setup in setups] == values
+    assert {(setup.model.config.grid, setup.recipe.augment) for setup in setups} == {(16, "deit")}
 
 
-def test_a_domainnet_row_is_scored_on_its_test_list(cli):
+def test_a_domainnet_row_is_trained_once_and_scored_on_its_test_list(cli):
     for split in ("train", "test"):
         files = sorted(write_classes(Path("data", split, "clipart"), {"blue": 3, "red": 3}).rglob("*.png"))
         lines = [f"{file.relative_to('data')} {int(file.parent.name == 'red')}\n" for file in files]
@@ -42,3 +44,4 @@ def test_a_domainnet_row_is_scored_on_its_test_list(cli):
     assert len(others) == 22
     assert "224 px (crop), patch 16" in cli(*train).err
     assert "test" in cli(*score).out.splitlines()[0]
+    assert next(commands("domainnet", "data", BRIEF)) == score

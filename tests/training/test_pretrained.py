@@ -7,12 +7,14 @@ import huggingface_hub.constants
 import pytest
 import timm
 import torch
+from timm.layers import PatchEmbed
 from timm.models._hub import save_for_hf
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from bplat.model import hub, load_checkpoint
-from bplat.training import frozen, plan
+from bplat.training import plan
 from tests.pictures import write_classes
-from tests.training.runs import card, version
+from tests.training.runs import card, losses, version
 
 CPU = ["--threads", 1, "--device", "cpu"]
 SMALL = "test_vit.r160_in1k"
@@ -42,9 +44,7 @@ def backbone(monkeypatch):
     return publish(f"timm/{SMALL}")
 
 
-def test_pretrained_alone_fits_only_a_classifier_and_resumes_without_repeating_a_feature(
-    cli, colours, backbone, monkeypatch
-):
+def test_pretrained_alone_fits_only_a_classifier_and_resumes_without_repeating_a_feature(cli, colours, backbone):
     outcome = cli("train", "--data", colours, "--pretrained", *CPU)
     assert "cross-validation chose" in outcome.err
     model, trained = load_checkpoint("runs/pretrained/model.safetensors")
@@ -52,29 +52,40 @@ def test_pretrained_alone_fits_only_a_classifier_and_resumes_without_repeating_a
     assert torch.equal(model.blocks[0].attn.qkv.weight, backbone.blocks[0].attn.qkv.weight)
     assert Path("runs/pretrained/report.html").exists() and not Path("runs/pretrained/cached-outputs").exists()
 
-    real, asked = frozen.HeadTrainer._run_backbone, []
+    def stopping(module, inputs):
+        if isinstance(module, PatchEmbed) and len(inputs[0]) > 2:
+            if not batches:
+                signal.raise_signal(signal.SIGINT)
+            batches.append(len(inputs[0]))
 
-    def stopping(self, split, indices):
-        if not asked:
-            signal.raise_signal(signal.SIGINT)
-        asked.extend(indices.tolist())
-        return real(self, split, indices)
-
-    monkeypatch.setattr(frozen.HeadTrainer, "_run_backbone", stopping)
+    batches = []
     flags = ["train", "--data", colours, "--pretrained", "--epochs", 9, "--out", "stopped", *CPU]
-    stopped = cli(*flags)
-    assert (stopped.code, len(asked)) == (130, 32)
-    assert "epochs has no effect" in stopped.err
-    assert cli(*flags, "--resume").code == 0
-    assert (asked, version("stopped")) == ([*range(48), *range(12)], trained.version)
+    with register_module_forward_pre_hook(stopping):
+        stopped = cli(*flags)
+        assert (stopped.code, batches) == (130, [32])
+        assert "epochs has no effect" in stopped.err
+        assert cli(*flags, "--resume").code == 0
+    assert (batches[:3], version("stopped")) == ([32, 16, 12], trained.version)
 
 
 @pytest.mark.parametrize("flags", [["--no-freeze"], ["--arch", f"timm/{SMALL}"]])
 def test_a_named_or_unfrozen_backbone_is_fine_tuned(cli, colours, backbone, flags):
-    assert cli("train", "--data", colours, "--pretrained", *flags, "--epochs", 2, "--out", "run", *CPU).code == 0
-    assert card("run").training.accuracy["val_top1"] == 1  # two steps are enough, since the classifier is fitted first
+    last = ["--epochs", 2, "--set", "keep=last", "--out", "run", *CPU]
+    assert cli("train", "--data", colours, "--pretrained", *flags, *last).code == 0
+    assert losses("run")[0] < 0.5  # the classifier was fitted first
     tuned = load_checkpoint("run/model.safetensors")[0].blocks[0].attn.qkv.weight
     assert 0 < (tuned - backbone.blocks[0].attn.qkv.weight).abs().max() < 1e-3
+
+
+def test_a_published_cnn_keeps_its_statistics_and_its_gentle_rate_from_one_version_to_the_next(cli, colours):
+    published = timm.create_model("test_resnet")
+    save_for_hf(published, "cnn", safe_serialization=True)
+    last = ["--data", colours, "--epochs", 1, "--set", "keep=last", *CPU]
+    assert cli("train", "--arch", "local-dir:cnn", "--pretrained", "--out", "first", *last).code == 0
+    assert cli("train", "--init", "first/model.safetensors", "--out", "second", *last).code == 0
+    model, second = load_checkpoint("second/model.safetensors")
+    assert torch.equal(model.bn1.running_var, published.bn1.running_var)
+    assert second.training.recipe["lr"] == card("first").training.recipe["lr"]
 
 
 @pytest.mark.parametrize("name", ["hf-hub:a/b", "a/b", f"local-dir:hub/models--a--b/snapshots/{'0' * 40}"])

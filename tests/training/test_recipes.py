@@ -2,19 +2,25 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
+from PIL import Image
 
 from bplat.data.sources import open_dataset
 from bplat.images.drawn import drawn_images
+from bplat.images.fit import to_input
 from bplat.training import augment
 from bplat.training.batches import Batches
+from bplat.training.loop import mixed_precision
 from bplat.training.messages import conclude
-from bplat.training.muon import Muon
 from bplat.training.optimizers import build_optimizers, build_schedule
+from bplat.training.optimizers.muon import Muon
+from bplat.training.options import Options
 from bplat.training.processes import Processes
 from bplat.training.recipe import Recipe, paper, read_overrides
+from bplat.training.setup import new_run
 from bplat.training.splits import prepare
 from tests.pictures import write_classes
 
@@ -113,6 +119,26 @@ def test_a_run_of_one_step_has_the_full_rate_and_no_warning(schedule, caplog):
 
 
 @pytest.mark.parametrize(("scores", "said"), [([0.3, 0.4, 0.5, 0.6], True), ([0.5, 0.6, 0.6, 0.6], False)])
-def test_a_run_says_when_validation_was_still_rising(bundled, scores, said, capsys):
-    conclude(bundled[1], [{"val_top1": score} for score in scores])
+def test_a_run_says_when_validation_was_still_rising(bundled, colours, scores, said, capsys):
+    history = [{"epoch": epoch, "val_top1": score} for epoch, score in enumerate(scores, 1)]
+    conclude(new_run(str(colours), "run", Options()), bundled[1], history)
     assert ("still rising at the end: --epochs 8" in capsys.readouterr().err) == said
+
+
+def test_a_setting_keeps_its_case_and_a_switch_takes_true_or_false():
+    values = read_overrides(None, ['model.act_layer="GELU"', "model.pool=Max", "amp=False", "compile=true"])
+    assert values == {"model": {"act_layer": "GELU", "pool": "Max"}, "amp": "off", "compile": "on"}
+
+
+@pytest.mark.parametrize("resize", ["squash", "pad", "crop"])
+def test_deit_shows_a_wide_picture_as_the_served_model_sees_it(bundled, resize):
+    card = replace(bundled[1], resize=resize, mean=[0, 0, 0], std=[1, 1, 1])
+    picture = Image.linear_gradient("L").rotate(90).resize((128, 32)).convert("RGB")
+    first_step = augment.deit(replace(paper("t", None), shift=0), card).transforms[0]
+    assert np.array_equal(first_step(picture), to_input(picture, 32, resize))
+
+
+@pytest.mark.parametrize(("name", "precision"), [("bplat_n", torch.bfloat16), ("mobilenetv3_small_050", None)])
+def test_a_cpu_with_bfloat16_uses_it_only_where_it_gains(monkeypatch, name, precision):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    assert mixed_precision(Recipe(), torch.device("cpu"), timm.create_model(name)) == precision

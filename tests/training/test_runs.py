@@ -16,7 +16,7 @@ from bplat.model import load_checkpoint
 from bplat.training import splits
 from bplat.training.api import train
 from tests.pictures import ROOT, write_classes
-from tests.training.runs import TINY, at_step, losses, version
+from tests.training.runs import TINY, at_step, card, in_two_processes, losses, stopped_at, version
 
 
 def test_a_folder_is_learnt_and_then_scored_only_on_its_held_out_images(cli):
@@ -65,11 +65,11 @@ def test_a_run_killed_outright_resumes_to_the_same_weights(cli, colours):
     assert (version("killed"), losses("killed")) == (version("unbroken"), losses("unbroken"))
 
 
-def test_ctrl_c_saves_in_the_middle_of_an_epoch_of_the_papers_recipe(cli, colours, monkeypatch):
+def test_ctrl_c_saves_in_the_middle_of_an_epoch_of_the_papers_recipe(cli, colours):
     flags = ["train", "--data", colours, "--epochs", 2, "--recipe", "paper", *TINY]
     assert cli(*flags, "--out", "unbroken").code == 0
-    at_step(monkeypatch, 9, lambda _: signal.raise_signal(signal.SIGINT))
-    stopped = cli(*flags, "--out", "stopped")
+    with stopped_at(9, signal.SIGINT):
+        stopped = cli(*flags, "--out", "stopped")
     assert stopped.code == 130
     assert "60 training images, none held out" in stopped.err and "saved after step 10" in stopped.err
     assert cli(*flags, "--out", "stopped", "--resume", "--variant", "n", "--seed", 0).code == 0
@@ -86,9 +86,9 @@ def test_a_run_saved_in_format_1_resumes(cli):
     assert len(losses("old")) == 3
 
 
-def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(cli, colours, monkeypatch):
-    at_step(monkeypatch, 8, lambda images: images.fill_(torch.nan))
-    outcome = cli("train", "--data", colours, "--epochs", 3, *TINY)
+def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(cli, colours):
+    with at_step(8, lambda images: images.fill_(torch.nan)):
+        outcome = cli("train", "--data", colours, "--epochs", 3, *TINY)
     assert outcome.code == 1
     assert "NaN or infinite in epoch 2" in outcome.err
     assert Classifier("runs/n/model.safetensors", device="cpu").card.training.epochs == 1
@@ -107,10 +107,29 @@ def test_fine_tuning_takes_new_classes_and_a_new_size(cli, colours):
     flags = ["--img-size", 24, "--lr", 0, "--set", "warmup_epochs=0", "--epochs", 1, "--out", "second"]
     outcome = cli("train", "--data", data, "--init", "first/model.safetensors", *flags)
     assert "rows for grey" in outcome.err and "resized 2 position bias tables" in outcome.err
-    (first, _), (second, card) = (load_checkpoint(f"{run}/model.safetensors") for run in ("first", "second"))
-    assert (card.size, card.resize, card.classes) == (24, "pad", ["grey", "red"])
+    (first, _), (second, tuned) = (load_checkpoint(f"{run}/model.safetensors") for run in ("first", "second"))
+    assert (tuned.size, tuned.resize, tuned.classes) == (24, "pad", ["grey", "red"])
     assert torch.equal(second.head.weight[1], first.head.weight[2])
     assert torch.equal(second.blocks[0].attention.qkv.weight, first.blocks[0].attention.qkv.weight)
+
+
+def test_fine_tuning_scores_its_start_and_keeps_it_if_nothing_beats_it(cli, colours, first_run):
+    outcome = cli("train", "--data", colours, "--init", first_run, "--epochs", 2, "--lr", 1, "--out", "run", *TINY)
+    assert "before the first step: validation 100.0%" in outcome.err and "no epoch beat" in outcome.err
+    assert (version("run"), card("run").training.epochs, len(losses("run"))) == (version(first_run.parent), 0, 2)
+    cli("train", "--data", colours, "--init", first_run, "--epochs", 1, "--set", "keep=last", "--out", "last", *TINY)
+    assert version("last") != version(first_run.parent)
+
+
+def test_a_resumed_run_remembers_how_its_data_was_read_and_ends_with_the_datas_warnings(cli):
+    data = write_classes(Path("data"), {"blue": 10, "red": 10, "old": 3})
+    (data / "red/broken.jpg").write_bytes(b"\xff\xd8\xff")
+    with stopped_at(0):
+        assert cli("train", "--data", data, "--exclude", "old/*", "--epochs", 1, *TINY).code == 130
+    outcome = cli("train", "--data", data, "--resume", "--threads", 1, "--device", "cpu")
+    assert card("runs/n").classes == ["blue", "red"]
+    assert "broken.jpg" in outcome.err.partition("epoch 1/1")[2]
+    assert "--exclude 'old/*'" in outcome.out
 
 
 def test_python_trains_in_a_thread_with_the_flags_as_keywords(cli, colours):
@@ -126,12 +145,7 @@ def test_python_trains_in_a_thread_with_the_flags_as_keywords(cli, colours):
 
 
 def test_two_processes_share_a_teachers_work_and_end_with_identical_centroids_and_weights(colours, first_run):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*launcher, "--nproc-per-node=2", ROOT / "tests/training/two_processes.py", "train", "--data", colours]
-    command += ["--teacher", first_run]
-    done = subprocess.run([*command, "--epochs", "2", *TINY], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    first, second = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
+    done, first, second = in_two_processes("train", "--data", colours, "--teacher", first_run, "--epochs", "2", *TINY)
     assert not torch.equal(first["stem.norms.0.running_mean"], second["stem.norms.0.running_mean"])  # their data differ
     assert all(torch.equal(first[name], second[name]) for name in first if "running_" not in name)
     assert first["blocks.0.attention.sbla.router.updates"] > 10
@@ -153,7 +167,9 @@ def test_two_processes_share_a_teachers_work_and_end_with_identical_centroids_an
         ({"": {"red": 3, "blue": 3}}, ["--arch", "resnet18.a1_in1kk", "--pretrained"], "has no tag 'a1_in1kk'"),
         ({"": {"red": 3, "blue": 3}}, ["--set", "zzz=2"], "no setting 'zzz': docs/training.md lists them"),
         ({"": {"red": 3, "blue": 3}}, ["--unlabelled", "data"], "needs a --teacher"),
-        ({"": {"red": 3, "blue": 3}}, ["--variant", "n", "--pretrained"], "BPLAT has no pretrained weights"),
+        ({"": {"red": 3, "blue": 3}}, ["--variant", "n", "--pretrained"], "then pass that as --teacher"),
+        ({"": {"red": 3, "blue": 3}}, ["--parent", "test_vit"], "--parent needs --pretrained and --variant"),
+        ({"": {"red": 3, "blue": 3}}, ["--set", "optimizer=relative"], "only for a BPLAT that inherits"),
     ],
 )
 def test_a_mistake_is_named_and_nothing_is_written(cli, layout, flags, cause):

@@ -1,5 +1,4 @@
 import shutil
-import signal
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,10 +12,10 @@ from bplat.data.seen import Seen
 from bplat.model.anatomy import logits_and_map
 from bplat.model.checkpoint import load_checkpoint, save_checkpoint
 from bplat.training import augment
+from bplat.training.modes.taught import TaughtBatches
 from bplat.training.recipe import Recipe
-from bplat.training.teacher import TaughtBatches
 from tests.pictures import write_classes
-from tests.training.runs import TINY, at_step, card, held_out, version
+from tests.training.runs import TINY, card, held_out, stopped_at, version
 
 
 @pytest.fixture
@@ -60,10 +59,10 @@ def test_an_unlabelled_picture_gets_the_teachers_answer_by_class_name(cli, first
     assert answers == {("blue", "blue"), ("red", "red")}
 
 
-def test_a_taught_run_resumes_to_the_same_weights_with_the_same_pictures(cli, flags, monkeypatch):
+def test_a_taught_run_resumes_to_the_same_weights_with_the_same_pictures(cli, flags):
     assert cli(*flags, "--out", "unbroken").code == 0
-    at_step(monkeypatch, 10, lambda _: signal.raise_signal(signal.SIGTERM))
-    assert cli(*flags, "--out", "stopped").code == 130
+    with stopped_at(10):
+        assert cli(*flags, "--out", "stopped").code == 130
     Path("loose/red/0.png").rename("aside.png")
     assert "unlabelled pictures are not those" in cli(*flags, "--out", "stopped", "--resume").err
     assert (

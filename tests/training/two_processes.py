@@ -3,18 +3,21 @@
 import os
 
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from bplat.cli import main
-from bplat.training.run import Run
-
-real_fit = Run.fit
+from bplat.training.modes.scratch import Objective
 
 
-def fit(self):
-    real_fit(self)
-    torch.save(self.model.state_dict(), f"rank{os.environ['RANK']}.pt")
+def keep(module, _batch):
+    if isinstance(module, Objective):
+        trained.append(module.model)
 
 
 if __name__ == "__main__":
-    Run.fit = fit
-    main()
+    trained = []
+    register_module_forward_pre_hook(keep)
+    try:
+        main()
+    finally:
+        torch.save(trained[-1].state_dict(), f"rank{os.environ['RANK']}.pt")

@@ -9,34 +9,22 @@ from functools import cached_property
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import adaptive_avg_pool2d
+from torch.nn.functional import adaptive_avg_pool2d, cross_entropy, mse_loss
 
 from bplat.card import Card
-from bplat.errors import BplatError
 from bplat.model.anatomy import logits_and_map
-from bplat.model.checkpoint import load_checkpoint
-from bplat.progress import short_list
 from bplat.training import augment
 from bplat.training.batches import Batches
 from bplat.training.loop import mixed_precision
-from bplat.training.output_cache import OutputCache
+from bplat.training.modes.fine_tuned import FineTuned
+from bplat.training.modes.output_cache import OutputCache
+from bplat.training.modes.scratch import Objective
+from bplat.training.run_folder import RunProgress
+from bplat.training.setup import Teacher
 from bplat.training.splits import UNLABELLED
 
 LARGEST_MAP = 10  # cells a side; a finer map is pooled, which bounds the cache
 STATISTICS_FROM = 256  # images
-
-
-@dataclass(frozen=True)
-class Teacher:
-    model: nn.Module
-    card: Card
-
-    @classmethod
-    def load(cls, path: str, classes: list[str]) -> "Teacher":
-        model, card = load_checkpoint(path)
-        if different := sorted(set(classes) ^ set(card.classes)):
-            raise BplatError(f"the teacher {path} must have the data's classes, and differs in {short_list(different)}")
-        return cls(model, card)
 
 
 def map_shape(model: nn.Module, card: Card) -> tuple[int, int]:
@@ -61,7 +49,7 @@ class TaughtBatches(Batches):
         # In the student's resize mode, or its maps would not lie over the student's pictures.
         pictures = replace(self.split, cache=None, card=replace(card, resize=self.split.card.resize))
         order = [card.classes.index(name) for name in self.split.card.classes]
-        half = mixed_precision(self.recipe, device)
+        half = mixed_precision(self.recipe, device, model)
 
         def compute(indices: Tensor) -> dict[str, Tensor]:
             images = augment.normalise(pictures.pixels(indices).to(device) / 255, card)
@@ -78,8 +66,7 @@ class TaughtBatches(Batches):
     def augmented(self, images: Tensor, indices: Tensor, epoch: int) -> tuple[Tensor, ...]:
         send, labels, card = self.processes.send, self.split.labels[indices], self.split.card
         crops = augment.random_crops(send(self.flipped(indices, epoch)), self.recipe)
-        images = augment.cropped(images.permute(0, 3, 1, 2) / 255, crops, self.size)
-        images = augment.recoloured(images.permute(0, 2, 3, 1), self.recipe, card)
+        images = augment.light_crops(images, crops, self.size, self.recipe, card)
 
         given = augment.smoothed(labels.clamp(min=0), self.recipe, len(card.classes))
         targets = torch.where(labels[:, None] == UNLABELLED, self.cache.rows("probabilities", indices), given)
@@ -93,3 +80,37 @@ class TaughtBatches(Batches):
         indices = torch.arange(len(self.split))[:: max(1, len(self.split) // STATISTICS_FROM)]
         variance, centre = torch.var_mean(self.cache.rows("maps", indices).float(), (0, 2, 3), keepdim=True)
         return self.processes.send(centre), self.processes.send(variance.mean().sqrt().clamp(min=1e-6))
+
+
+class TaughtObjective(Objective):
+    projection: nn.Linear  # from the student's map to the teacher's
+
+    def loss(self, *batch: Tensor) -> Tensor:
+        images, targets, teacher_maps = batch
+        logits, maps = logits_and_map(self.model, images)
+        predicted = self.projection(maps.movedim(1, -1)).movedim(-1, 1)
+        return cross_entropy(logits.float(), targets) + self.recipe.map_loss * mse_loss(predicted.float(), teacher_maps)
+
+
+class Taught(FineTuned):
+    """The student starts from random weights, or from whatever a fine-tuned run can."""
+
+    batches: TaughtBatches
+    starts_trained = False
+
+    def build_batches(self) -> Batches:
+        setup, cache = self.setup, OutputCache(self.cache / "teacher", self.setup.images)
+        assert setup.teacher
+        side = map_shape(setup.model, setup.card)[1]
+        return TaughtBatches(
+            setup.images, setup.recipe, self.labelled.seed, self.processes, setup.teacher, cache, setup.card.size, side
+        )
+
+    def build_objective(self) -> Objective:
+        setup, teacher = self.setup, self.batches.teacher
+        projection = nn.Linear(map_shape(setup.model, setup.card)[0], map_shape(teacher.model, teacher.card)[0])
+        return TaughtObjective(setup, projection)
+
+    def prepare(self, progress: RunProgress, stop: threading.Event) -> None:
+        super().prepare(progress, stop)
+        self.batches.ask_teacher(stop)

@@ -2,11 +2,11 @@
 
 import threading
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from bplat.data.samples import digest
@@ -17,6 +17,7 @@ from bplat.training.splits import Split
 from bplat.training.stopping import Stopped
 
 CHUNK = 32  # images a file
+MAPPED_FILES = 16_384  # at once; Linux allows a process 65,530 mappings
 
 Compute = Callable[[Tensor], dict[str, Tensor]]  # from indices of the split to tensors with one row for each
 
@@ -25,6 +26,8 @@ class OutputCache:
     def __init__(self, parent: Path, split: Split) -> None:
         self.folder = parent / digest("".join(split.digests).encode())  # renamed files come in another order
         self.chunks = torch.arange(len(split)).split(CHUNK)
+        # load_file maps a file into memory, and reads only the rows that are used.
+        self._mapped = lru_cache(MAPPED_FILES)(lambda number: load_file(self._file(number)))
 
     def fill(self, compute: Compute, title: str, processes: Processes, stop: threading.Event) -> None:
         """Each process computes its share, and then what it cannot see because another machine holds it."""
@@ -41,12 +44,8 @@ class OutputCache:
                 raise Stopped
 
     def rows(self, name: str, indices: Tensor) -> Tensor:
-        rows = []
-        for index in indices.tolist():
-            number, row = divmod(index, CHUNK)
-            with safe_open(self._file(number), "pt") as file:
-                rows.append(file.get_slice(name)[row].clone())
-        return torch.stack(rows)
+        places = (divmod(index, CHUNK) for index in indices.tolist())
+        return torch.stack([self._mapped(number)[name][row] for number, row in places])
 
     def _file(self, number: int) -> Path:
         return self.folder / f"{number}.safetensors"

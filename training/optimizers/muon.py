@@ -34,13 +34,18 @@ class Muon(torch.optim.Optimizer):
                     weight.mul_(1 - group["lr"] * group["weight_decay"]).add_(update.view_as(weight), alpha=-step)
 
     def _nesterov(self, weight: Tensor) -> Tensor:
-        state, gradient = self.state[weight], weight.grad
-        assert gradient is not None
-        if hasattr(self, "found_inf") and hasattr(self, "grad_scale"):  # an overflowed gradient counts as zero
-            gradient = torch.where(self.found_inf > 0, 0, gradient / self.grad_scale)
+        state, gradient = self.state[weight], unscaled_gradient(self, weight)
         if not state:
             state["momentum"] = torch.zeros_like(weight)
         return gradient.lerp(state["momentum"].lerp_(gradient, 1 - MOMENTUM), MOMENTUM)
+
+
+def unscaled_gradient(optimizer: torch.optim.Optimizer, weight: Tensor) -> Tensor:
+    """In fp16, GradScaler leaves its scale on the optimiser. A gradient that overflowed counts as zero."""
+    assert weight.grad is not None
+    if hasattr(optimizer, "found_inf") and hasattr(optimizer, "grad_scale"):
+        return torch.where(optimizer.found_inf > 0, 0, weight.grad / optimizer.grad_scale)
+    return weight.grad
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

@@ -6,8 +6,11 @@ from timm.scheduler.scheduler import Scheduler
 from torch import nn
 
 from bplat.model.anatomy import classifiers
-from bplat.training.muon import Muon
+from bplat.training.optimizers.muon import Muon
+from bplat.training.optimizers.relative import RelativeAdam
 from bplat.training.recipe import Recipe
+
+PROJECTION_RATE = 0.1  # of a relative rate, which is larger than Adam's
 
 
 def build_optimizers(
@@ -15,6 +18,10 @@ def build_optimizers(
 ) -> list[torch.optim.Optimizer]:
     """Muon takes the hidden matrices and dense convolutions, AdamW the rest. Vectors and tables are not decayed."""
     extra = [projection] if projection else []
+    if recipe.optimizer == "relative":
+        model.get_submodule("stem").requires_grad_(False)  # it already is the parent's patch embedding
+        beside = [torch.optim.Adam(layer.parameters(), recipe.lr * PROJECTION_RATE) for layer in extra]
+        return [RelativeAdam(model, recipe.lr, recipe.beta2), *beside]
     head = set(nn.ModuleList([*classifiers(model), *extra]).parameters())
     model = nn.ModuleList([model, *extra])
     layers = [module for module in model.modules() if isinstance(module, nn.Linear | nn.Conv2d)]

@@ -15,50 +15,48 @@ from bplat.model.pixels import PixelModel
 from bplat.progress import note
 from bplat.training.calibrate import Rows
 from bplat.training.linear_head import WEIGHT_DECAYS, Head, cross_validate, fit_heads
-from bplat.training.loop import predict
-from bplat.training.output_cache import OutputCache
+from bplat.training.modes.mode import Mode
+from bplat.training.modes.output_cache import OutputCache
 from bplat.training.processes import Processes
+from bplat.training.recipe import Recipe
+from bplat.training.run_folder import RunProgress
 from bplat.training.setup import Setup
 from bplat.training.splits import Split
 
 CROSS_VALIDATED = 5000  # images at most; more would hardly move the choice
+NO_FIT = "pass --no-freeze --set classifier_first=false"
 
 
-class HeadTrainer:
-    """Stands in for `Trainer`, with a single epoch."""
+class Frozen(Mode):
+    """It has a single epoch."""
 
-    def __init__(self, setup: Setup, cache_folder: Path, processes: Processes) -> None:
-        self.model, self.recipe, self.processes = setup.model.eval(), setup.recipe, processes
-        self.train, self.val = setup.splits.train, setup.splits.val
-        self.caches = {id(split): OutputCache(cache_folder, split) for split in (self.train, self.val) if split}
+    def __init__(self, setup: Setup, cache: Path, processes: Processes) -> None:
+        super().__init__(setup, cache, processes)
+        self.model = setup.model.to(processes.device).eval()
+        self.state, self.optimizers = nn.ModuleDict({"model": self.model}), []
+        self.splits = [split for split in (setup.splits.train, setup.splits.val) if split]
+        self.caches = {id(split): OutputCache(cache, split) for split in self.splits}
         self.layers, self.started = output_layers(self.model), time.perf_counter()
 
-    def describe(self) -> str:
-        return f"fitting the classifier on a frozen backbone, on {self.processes.device}"
-
-    def compute_features(self, stop: threading.Event) -> None:
-        for split in filter(None, (self.train, self.val)):
+    def prepare(self, progress: RunProgress, stop: threading.Event) -> None:
+        note(f"fitting the classifier on a frozen backbone, on {self.processes.device}")
+        for split in self.splits:
             self.caches[id(split)].fill(partial(self._run_backbone, split), "computing features", self.processes, stop)
 
-    def finish_epoch(self, _stop: threading.Event) -> dict[str, float]:
-        split, device, classes = self.train, self.processes.device, len(self.train.card.classes)
+    def finish_epoch(self, stop: threading.Event) -> dict[str, float]:
+        split, recipe, device = self.setup.splits.train, self.setup.recipe, self.processes.device
         features = self.caches[id(split)].rows("features", torch.arange(len(split))).to(device)
         if not features.isfinite().all():
             raise BplatError(f"{split.card.architecture} gives NaN or infinite features")
-        labels = split.labels.to(device)
-
-        balance, smoothing = self.recipe.balance, self.recipe.smoothing
-        every = -(-len(split) // CROSS_VALIDATED)
-        search = cross_validate(
-            features[::every], labels[::every], classes, split.contents[::every], balance, smoothing
-        )
-        note(f"cross-validation chose a weight decay of {search.weight_decay:g}")
-        decays = [decay for decay in WEIGHT_DECAYS if decay >= search.weight_decay]
-        head = fit_heads(features, labels, classes, decays, balance, smoothing)[-1]
+        head, weight_decay = fit_classifier(features, split, recipe)
+        note(f"cross-validation chose a weight decay of {weight_decay:g}")
         self._install(head)
-        if not torch.allclose(predict(self.model, split, torch.arange(2)), head(features[:2]).cpu(), 0.01, 0.05):
-            raise BplatError(f"the classifier of {split.card.architecture} is not a linear layer: pass --no-freeze")
-        loss = cross_entropy(head(features[::every]), labels[::every], label_smoothing=smoothing)
+        logits = torch.from_numpy(super().outputs(split, torch.arange(2))[0])
+        if not torch.allclose(logits, head(features[:2]).cpu(), 0.01, 0.05):
+            raise BplatError(f"the classifier of {split.card.architecture} is not a linear layer: {NO_FIT}")
+        every = -(-len(split) // CROSS_VALIDATED)
+        labels = split.labels[::every].to(device)
+        loss = cross_entropy(head(features[::every]), labels, label_smoothing=recipe.smoothing)
         return {"loss": float(loss), "lr": 0.0, "seconds": time.perf_counter() - self.started}
 
     @torch.no_grad()
@@ -97,3 +95,15 @@ class HeadTrainer:
     def _by_layer(self, columns: Tensor) -> list[tuple[nn.Linear | nn.Conv2d, Tensor]]:
         widths = [layer.weight.shape[1] for layer in self.layers]
         return list(zip(self.layers, columns.split(widths, 1), strict=True))
+
+
+@torch.enable_grad()
+def fit_classifier(features: Tensor, split: Split, recipe: Recipe) -> tuple[Head, float]:
+    """For one row of `features` for each image: a linear classifier, and the weight decay that was chosen for it."""
+    labels, classes = split.labels.to(features.device), len(split.card.classes)
+    every = -(-len(split) // CROSS_VALIDATED)
+    search = cross_validate(
+        features[::every], labels[::every], classes, split.groups[::every], recipe.balance, recipe.smoothing
+    )
+    decays = [decay for decay in WEIGHT_DECAYS if decay >= search.weight_decay]
+    return fit_heads(features, labels, classes, decays, recipe.balance, recipe.smoothing)[-1], search.weight_decay

@@ -1,0 +1,1 @@
+"""How a BPLAT takes its first weights from a pretrained ViT. Start at `convert.py`."""
