@@ -12,6 +12,7 @@ import torch
 
 from bplat.data.sources import open_dataset
 from bplat.model.checkpoint import load_checkpoint, save_checkpoint
+from bplat.model.pixels import PixelModel
 from bplat.training.calibrate import calibrated
 from bplat.training.splits import prepare
 
@@ -27,5 +28,7 @@ if __name__ == "__main__":
     splits = prepare(open_dataset(arguments.data), card, seed=0, need_val=True, resuming=True)
     if not card.training or splits.fingerprint != card.training.fingerprint:
         raise SystemExit(f"{arguments.data} is not what {card.name} was trained on")
-    saved = save_checkpoint(arguments.out, model.state_dict(), calibrated(model, card, splits))
+    network = PixelModel(model.eval(), card)
+    fitted = calibrated(model, card, splits, lambda split, indices: network.outputs(split.pixels(indices).numpy()))
+    saved = save_checkpoint(arguments.out, model.state_dict(), fitted)
     print(f"version {saved.version} (was {card.version}), temperature {saved.temperature}")

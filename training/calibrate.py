@@ -28,7 +28,7 @@ Rows = NDArray[np.float32]
 OutputsOf = Callable[[Split, Tensor], tuple[Rows, Rows]]  # the logits and embeddings of a split's images, by index
 
 
-def calibrated(model: nn.Module, card: Card, splits: Splits, outputs_of: OutputsOf | None = None) -> Card:
+def calibrated(model: nn.Module, card: Card, splits: Splits, outputs_of: OutputsOf) -> Card:
     """The card with a temperature for these weights, and with a familiarity if that is shown to work."""
     held_out = splits.val
     if held_out is None or len(held_out) < FEWEST_HELD_OUT:
@@ -38,8 +38,6 @@ def calibrated(model: nn.Module, card: Card, splits: Splits, outputs_of: Outputs
         )
         return replace(card, temperature=None, familiarity=None)
 
-    network = PixelModel(model.eval(), card)
-    outputs_of = outputs_of or _running(network)
     held = torch.linspace(0, len(held_out) - 1, min(len(held_out), MOST_HELD_OUT)).round().long()
     logits, held_embeddings = zip(*(outputs_of(held_out, batch) for batch in held.split(BATCH)), strict=True)
     temperature = fit_temperature(np.concatenate(logits), held_out.labels[held].numpy())
@@ -53,7 +51,7 @@ def calibrated(model: nn.Module, card: Card, splits: Splits, outputs_of: Outputs
     embeddings = [outputs_of(splits.train, batch)[1] for batch in track(batches, "calibrating", len(batches))]
     labels = splits.train.labels[trained].numpy()
     familiarity = fit_familiarity(np.concatenate(embeddings), labels, np.concatenate(held_embeddings))
-    return replace(card, familiarity=familiarity) if _works(familiarity, network, card.size) else card
+    return replace(card, familiarity=familiarity) if _works(familiarity, model, card) else card
 
 
 def unrelated_pictures(size: int) -> NDArray[np.uint8]:
@@ -64,16 +62,13 @@ def unrelated_pictures(size: int) -> NDArray[np.uint8]:
     return np.concatenate([bundled_crops(32, size), drawn_images(range(8), size), frames])
 
 
-def _works(familiarity: Familiarity, network: PixelModel, size: int) -> bool:
-    marks = Detector(familiarity).unfamiliar(network.outputs(unrelated_pictures(size))[1])
+def _works(familiarity: Familiarity, model: nn.Module, card: Card) -> bool:
+    _, embeddings = PixelModel(model.eval(), card).outputs(unrelated_pictures(card.size))
+    marks = Detector(familiarity).unfamiliar(embeddings)
     works = sum(marks) >= LEAST_CAUGHT * len(marks)
     outcome = f"the check for unfamiliar pictures caught {sum(marks)} of {len(marks)} unrelated ones"
     note(outcome if works else f"{outcome}, so it is left out: this model's features cannot tell them from its own")
     return works
-
-
-def _running(model: PixelModel) -> OutputsOf:
-    return lambda split, indices: model.outputs(split.pixels(indices).cpu().numpy())
 
 
 def _sample_of_each_class(labels: Tensor, classes: int) -> Tensor:

@@ -1,7 +1,7 @@
 """Scoring a checkpoint, an ONNX file or an engine on labelled images."""
 
-from bplat.evaluation.accuracy import Scores, class_counts, interval, scores, with_interval
+from bplat.evaluation.accuracy import Scores, interval, with_interval
 from bplat.evaluation.run import evaluate
 from bplat.evaluation.summary import Evaluation
 
-__all__ = ["Evaluation", "Scores", "class_counts", "evaluate", "interval", "scores", "with_interval"]
+__all__ = ["Evaluation", "Scores", "evaluate", "interval", "with_interval"]

@@ -129,16 +129,3 @@ def _balanced(labels: Indices, right: NDArray[np.bool_], groups: Indices) -> tup
     if variance := float((recalls * (1 - recalls) / class_sizes).sum()) / len(images) ** 2:
         size = min(size, mean * (1 - mean) / variance)
     return mean, interval(mean * size, size)
-
-
-def class_counts(labels: Indices, answers: Indices, classes: int) -> Indices:
-    """[2, classes]: each class's right answers and images. The counts of parts add up to the whole's."""
-    return np.stack([np.bincount(found, minlength=classes) for found in (labels[labels == answers], labels)])
-
-
-def scores(counts: Indices, classes: Sequence[str]) -> Scores:
-    """Recalls and accuracy from `class_counts`, of independent images. The precisions mean nothing."""
-    right, images = counts
-    labels = np.repeat(np.arange(len(classes)), images)
-    wrong = np.concatenate([np.arange(total) >= hits for hits, total in zip(right, images, strict=True)])
-    return score_predictions(labels, (labels + wrong) % len(classes), np.arange(len(labels)), classes)

@@ -22,9 +22,14 @@ def run(colours):
     return model, card, prepare(dataset, card, seed=0, need_val=True)
 
 
+def running(model, card, splits):
+    outputs = PixelModel(model, card).outputs
+    return calibrated(model, card, splits, lambda split, indices: outputs(split.pixels(indices).numpy()))
+
+
 def test_both_are_fitted_on_the_held_out_images(run):
     model, card, splits = run
-    fitted, outputs = calibrated(model, card, splits), PixelModel(model, card).outputs
+    fitted, outputs = running(model, card, splits), PixelModel(model, card).outputs
     logits, embeddings = outputs(splits.val.pixels(torch.arange(len(splits.val))).numpy())
     assert fitted.temperature == pytest.approx(fit_temperature(logits, splits.val.labels.numpy()))
     detector = Detector(fitted.familiarity)
@@ -39,22 +44,22 @@ def test_a_check_that_misses_unrelated_pictures_is_left_out_and_the_temperature_
     def like_the_unrelated(split, indices):
         return tuple(rows[indices % len(rows)] for rows in unrelated)
 
-    fitted = calibrated(model, calibrated(model, card, splits), splits, like_the_unrelated)
+    fitted = calibrated(model, running(model, card, splits), splits, like_the_unrelated)
     assert fitted.familiarity is None and fitted.temperature
     assert "unrelated ones, so it is left out" in capsys.readouterr().err
 
 
 def test_a_few_groups_set_no_bound_however_many_images_they_hold(run):
     model, card, splits = run
-    fitted = calibrated(model, card, replace(splits, val=replace(splits.val, groups=list("abc" * 4))))
+    fitted = running(model, card, replace(splits, val=replace(splits.val, groups=list("abc" * 4))))
     assert fitted.familiarity is None and fitted.temperature
 
 
 @pytest.mark.parametrize("held_out", [0, 9])
 def test_too_few_held_out_images_clear_both_and_say_so(run, held_out, capsys):
     model, card, splits = run
-    inherited = calibrated(model, card, splits)
+    inherited = running(model, card, splits)
     few = replace(splits, val=splits.val.subset(list(range(held_out))) if held_out else None)
-    fitted = calibrated(model, inherited, few)
+    fitted = running(model, inherited, few)
     assert (fitted.temperature, fitted.familiarity) == (None, None)
     assert "not calibrated" in capsys.readouterr().err

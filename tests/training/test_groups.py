@@ -78,6 +78,8 @@ def test_a_burst_is_held_out_whole_and_counted_once_by_train_and_eval(cli):
     trained = cli("train", "--data", write_bursts("data", range(20)), "--out", "run", "--epochs", 1, *TINY)
     assert "found 20 groups among the 60 images" in trained.err
     assert list(Counter(name.split("_")[0] for name in held_out("run")).values()) == [3] * 4
+    report = Path("run/report.html").read_text()
+    assert "12 validation images, in 4 groups" in report and str(Path("run/model.safetensors").absolute()) in report
     scored = cli("eval", "--data", "data", "--model", "run/model.safetensors", "--json")
     result = json.loads(scored.out)
     assert (result["split"], result["images"], result["groups"], result["left_out"]) == ("held-out", 12, 4, 48)

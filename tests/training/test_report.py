@@ -37,7 +37,9 @@ def open_report(page, bundled, classes, pairs, *, history=(), validated=True, **
     logits = ((np.arange(len(classes)) == answer) * np.float32(5 + n / 50) for n, (_, answer) in enumerate(pairs))
     path = Path("report.html").resolve()
     card = replace(card, classes=classes, temperature=None)
-    write_run_report(path, model, card, samples, logits, history, validated=validated, **more)
+    write_run_report(
+        path, model, card, samples, logits, history, validated=validated, data="cifar10", options={}, **more
+    )
     page.goto(path.as_uri())
 
 
@@ -106,7 +108,7 @@ def test_a_run_that_kept_its_starting_weights_says_so(page, bundled):
 
 def test_a_longer_run_can_be_pasted_in_any_folder_and_keeps_the_settings(cli, colours, monkeypatch):
     Path("my photos").symlink_to(colours)
-    flags = ["--epochs", 1, "--no-flip", "--seed", 3, "--set", "keep=best", *TINY]
+    flags = ["--epochs", 1, "--no-flip", "--seed", 3, "--exclude", "*/1?.png", "--set", "keep=best", *TINY]
     cli("train", "--data", "my photos", "--out", "it's", *flags)
     first = json.loads(Path("it's/run.json").read_text())
     command, longer = Commands(Path("it's"), "my photos", first["options"]).longer_run(2), Path("it's-longer").resolve()

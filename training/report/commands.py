@@ -10,6 +10,7 @@ from typing import Any
 from bplat.data.reading import Reading
 
 PATH_OPTIONS = ("init", "teacher", "unlabelled")
+LOCAL = "local-dir:"  # before the folder of a timm model
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ def _flags(name: str, value: Any) -> list[str]:
         return [flag] if value else []
     if isinstance(value, list):
         return [word for item in value for word in (flag, item)]
+    if name in ("arch", "parent") and value.startswith(LOCAL):
+        return [flag, LOCAL + _anchored(value.removeprefix(LOCAL))]
     return [flag, _anchored(value) if name in PATH_OPTIONS else str(value)]
 
 

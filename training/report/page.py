@@ -47,10 +47,10 @@ def write_run_report(
     *,
     validated: bool,
     augmented: NDArray[np.uint8] | None = None,
+    data: str,
+    options: Mapping[str, Any],
     groups: Sequence[str] | None = None,
     warnings: Sequence[str] = (),
-    data: str = "PATH",
-    options: Mapping[str, Any] | None = None,
 ) -> None:
     """`logits` has a row for each of `samples`, which are validation images if `validated`, else training images.
 
@@ -60,7 +60,7 @@ def write_run_report(
     mistakes_path = path.with_name(MISTAKES_FILE)
     write_mistakes(mistakes_path, answers)
     result = summarise(answers, card, "val" if validated else "train", groups)
-    mistakes, commands = mistakes_among(answers), Commands(path.parent, data, options or {})
+    mistakes, commands = mistakes_among(answers), Commands(path.parent, data, options)
     if validated:
         warnings = [*warnings, *score_warnings(result)]
         steps = list(advice(result, card, history, commands, warned=bool(warnings)))
