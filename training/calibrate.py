@@ -46,7 +46,7 @@ def calibrated(model: nn.Module, card: Card, splits: Splits, outputs_of: Outputs
         note(f"with under {FEWEST_HELD_OUT} groups of validation images, the model cannot mark a picture as unfamiliar")
         return card
 
-    trained = _sample_of_each_class(splits.train.labels, len(card.classes))
+    trained = sample_of_each_class(splits.train.labels, max(FEWEST_OF_A_CLASS, TRAINING_IMAGES // len(card.classes)))
     batches = trained.split(BATCH)
     embeddings = [outputs_of(splits.train, batch)[1] for batch in track(batches, "calibrating", len(batches))]
     labels = splits.train.labels[trained].numpy()
@@ -71,9 +71,8 @@ def _works(familiarity: Familiarity, model: nn.Module, card: Card) -> bool:
     return works
 
 
-def _sample_of_each_class(labels: Tensor, classes: int) -> Tensor:
-    """Indices of a seeded sample."""
-    each = max(FEWEST_OF_A_CLASS, TRAINING_IMAGES // classes)
+def sample_of_each_class(labels: Tensor, each: int) -> Tensor:
+    """The indices, in order, of a seeded sample with at most `each` images of a class."""
     shuffled = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     shuffled_labels = labels[shuffled]
-    return torch.cat([shuffled[shuffled_labels == label][:each] for label in range(classes)]).sort().values
+    return torch.cat([shuffled[shuffled_labels == label][:each] for label in labels.unique()]).sort().values
