@@ -6,9 +6,6 @@
 It needs pycocotools, beside the `train` extra.
 """
 
-import contextlib
-import copy
-import io
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,15 +13,13 @@ import numpy as np
 import timm
 import torch
 import typer
+from coco_files import average_precision, coco_set, detection
 from pycocotools import mask as masks
-from pycocotools.cocoeval import COCOeval
 from safetensors.torch import save_model
 from torch.utils.data import DataLoader
-from torchvision import datasets
 from torchvision.models.detection import MaskRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.ops import MultiScaleRoIAlign
-from torchvision.transforms import v2
 
 from bplat.files import replacing
 from bplat.model import FeaturePyramid
@@ -52,45 +47,16 @@ def detector(variant: str, size: int, classes: int) -> MaskRCNN:
     )
 
 
-def coco_set(annotations: Path, images: Path | None, training: bool) -> Any:
-    steps = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
-    steps += [v2.RandomHorizontalFlip(), v2.SanitizeBoundingBoxes()] if training else []
-    with contextlib.redirect_stdout(io.StringIO()):
-        dataset = datasets.CocoDetection(images or annotations.parent, str(annotations), transforms=v2.Compose(steps))
-    if training:
-        dataset.ids = [image for image in dataset.ids if dataset.coco.getAnnIds(image)]
-    return datasets.wrap_dataset_for_transforms_v2(dataset, ["image_id", "boxes", "labels", "masks"])
-
-
 @torch.no_grad()
-def average_precision(model: MaskRCNN, dataset: Any, device: torch.device) -> dict[str, float]:
+def score(model: MaskRCNN, dataset: Any, device: torch.device) -> dict[str, float]:
     model.eval()
     found = []
     for image, target in track(DataLoader(dataset, None, collate_fn=tuple), "scoring", len(dataset)):
         (answer,) = model([image.to(device)])
-        for box, label, score, mask in zip(
-            *(answer[k].cpu() for k in ("boxes", "labels", "scores", "masks")), strict=True
-        ):
-            found.append(
-                {
-                    "image_id": target["image_id"],
-                    "category_id": int(label),
-                    "score": float(score),
-                    "bbox": torch.cat([box[:2], box[2:] - box[:2]]).tolist(),
-                    "segmentation": masks.encode(np.asfortranarray((mask[0] > 0.5).byte().numpy())),
-                }
-            )
-    scores = {"bbox": 0.0, "segm": 0.0}
-    truth = copy.deepcopy(dataset.coco)  # COCOeval rewrites the annotations in place
-    truth.dataset.setdefault("info", {})
-    with contextlib.redirect_stdout(io.StringIO()):
-        for kind in scores if found else []:
-            scoring = COCOeval(truth, truth.loadRes(found), kind)
-            scoring.evaluate()
-            scoring.accumulate()
-            scoring.summarize()
-            scores[kind] = round(float(scoring.stats[0]), 3)
-    return scores
+        for *row, mask in zip(*(answer[key].cpu() for key in ("boxes", "labels", "scores", "masks")), strict=True):
+            outline = masks.encode(np.asfortranarray((mask[0] > 0.5).byte().numpy()))
+            found.append(detection(target["image_id"], *row) | {"segmentation": outline})
+    return average_precision(found, dataset, ["bbox", "segm"])
 
 
 def main(
@@ -107,9 +73,9 @@ def main(
 ) -> None:
     torch.manual_seed(0)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    training, validation = coco_set(train, train_images, True), coco_set(val, val_images, False)
+    training, validation = coco_set(train, train_images, True, ["masks"]), coco_set(val, val_images, False)
     model = detector(variant, size, max(training.coco.getCatIds()) + 1).to(device)
-    print("untrained AP:", average_precision(model, validation, device))
+    print("untrained AP:", score(model, validation, device))
 
     loader = DataLoader(training, batch_size, shuffle=True, collate_fn=lambda pairs: tuple(zip(*pairs, strict=True)))
     optimizer = torch.optim.AdamW(model.parameters(), lr, weight_decay=0.05)
@@ -123,7 +89,7 @@ def main(
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
-    print("trained AP:", average_precision(model, validation, device))
+    print("trained AP:", score(model, validation, device))
     if out:
         with replacing(out) as scratch:
             save_model(model, str(scratch))
