@@ -12,7 +12,7 @@ from bplat.errors import BplatError
 
 TAUGHT_IMAGES = 125_000  # that a student is shown, counting repeats, if its usual epochs would show it fewer
 MOST_TAUGHT_EPOCHS = 100
-INHERITED_IMAGES, INHERITED_EPOCHS = 4400, 4  # the least of each
+INHERITED_IMAGES, INHERITED_EPOCHS = 5400, 4  # the least of each
 
 
 @dataclass(frozen=True)
