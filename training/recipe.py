@@ -64,7 +64,7 @@ class Recipe:
 
 def stored(values: dict[str, Any]) -> Recipe:
     """The recipe in a card. One from before `square_first` goes on as it began."""
-    return Recipe(**{"square_first": False} | values)
+    return replace(Recipe(square_first=False), **values)
 
 
 def _check(name: str, kind: object, value: Any) -> tuple[bool, str]:

@@ -15,6 +15,7 @@ from torch.nn.functional import cross_entropy, mse_loss, smooth_l1_loss
 from bplat.progress import note
 from bplat.training import augment
 from bplat.training.batches import Batches, reseed
+from bplat.training.calibrate import sample_of_each_class
 from bplat.training.inherit.convert import convert
 from bplat.training.inherit.parent import Parent, Streams
 from bplat.training.inherit.regression import regress
@@ -163,11 +164,6 @@ class Inherited(Scratch):
         _install(fit_classifier(own, sample, recipe)[0], state.model.head)
         state.embedding_norm.running_var, state.embedding_norm.running_mean = torch.var_mean(parents, 0)
         regress(state.projection, own, state.embedding_norm(parents), ridge=0.3)
-
-
-def sample_of_each_class(labels: Tensor, each: int) -> Tensor:
-    shuffled = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-    return torch.cat([shuffled[labels[shuffled] == label][:each] for label in labels.unique()]).sort().values
 
 
 def _install(head: Head, layer: nn.Linear) -> None:
