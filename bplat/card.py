@@ -88,6 +88,8 @@ class Export:
     probes: list[Probe] = field(default_factory=list)
     blocks: list[BlockPlaces] | None = None
     embedding: Embedding | None = None
+    self_test_logits: list[list[float]] | None = None  # int8's own, which a backend must give in place of eager's
+    self_test_bound: float | None = None  # on the median difference, from this model's own rounding
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,8 @@ def export_onnx(
 
     path = Path(out or Path(card.name).name + ("" if precision == "fp32" else f"-{precision}") + ".onnx")
     if report.failures:
-        raise BplatError(f"{path} was not written, since it failed: {'; '.join(report.failures)}")
+        advice = f". {report.advice}" if report.advice else ""
+        raise BplatError(f"{path} was not written, since it failed: {'; '.join(report.failures)}{advice}")
     write_atomically(path, artifact.content)
     return path
 

@@ -13,7 +13,7 @@ class Check:
     value: float | None = None
 
 
-def at_most(name: str, value: float, bound: float, style: str = ".2g") -> Check:
+def at_most(name: str, value: float, bound: float, style: str = ".3g") -> Check:
     return Check(name, bool(value <= bound), f"{value:{style}}", f"at most {bound:{style}}", float(value))
 
 
@@ -29,6 +29,7 @@ def none_of(name: str, faults: list[str]) -> Check:
 class Report:
     checks: list[Check] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    advice: str | None = None  # why a file that was written rightly would fail these checks, and what to try
 
     @property
     def failures(self) -> list[str]:

@@ -16,7 +16,6 @@ from onnxruntime.transformers import float16
 from onnxruntime.transformers.onnx_model import OnnxModel
 
 from bplat.errors import BplatError
-from bplat.images.drawn import drawn_images
 from bplat.progress import track
 from bplat.runtime.backend import Pixels
 from bplat.runtime.graph_outputs import add_outputs
@@ -40,10 +39,7 @@ def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def to_int8(model: onnx.ModelProto, images: Pixels, batch: int | None) -> onnx.ModelProto:
     """Symmetric scales and float biases, as TensorRT needs, and 7-bit weights, which cannot saturate without VNNI."""
-    # A deep convolutional network answers a drawing's sharp edges far more strongly than any photograph's, and would
-    # clip them. These drawings are not those of the self-test or the gate.
     images = images[:CALIBRATION_IMAGES]
-    calibration = np.concatenate([images, drawn_images(range(10_000, 10_000 + len(images)), images.shape[1])])
     layers = _worth_quantising(model, images, batch or 1)
     if not layers:
         raise BplatError("this model has no layer that int8 would speed up: export it in fp32")
@@ -59,7 +55,7 @@ def to_int8(model: onnx.ModelProto, images: Pixels, batch: int | None) -> onnx.M
         quantization.quantize_static(
             source,
             target,
-            _Images(calibration, batch or 1),
+            _Images(images, batch or 1),
             op_types_to_quantize=["Conv", "MatMul"],
             nodes_to_quantize=layers,
             per_channel=True,

@@ -8,7 +8,7 @@ from torch import nn
 
 from bplat.card import CARD_KEY, Card, Embedding, Export, Precision
 from bplat.errors import BplatError
-from bplat.export.calibration import activation_ranges
+from bplat.export.calibration import measure_activations
 from bplat.export.static_network import static_graph
 from bplat.export.traced import EMBEDDING, traced_graph
 from bplat.families import family_of
@@ -36,8 +36,8 @@ def to_graph(
         raise BplatError("int8 calibrates on training images: pass --data")
 
     if family_of(card.architecture).graph_writer == "static":
-        ranges = None if calibration is None else activation_ranges(model, card, calibration, threads)
-        static = static_graph(model, card, precision, batch, ranges)
+        activations = None if calibration is None else measure_activations(model, card, calibration, threads)
+        static = static_graph(model, card, precision, batch, activations)
         return with_card(static.model, replace(card, export=static.export))
 
     graph = served_graph(fp32) if fp32 else traced_graph(model, card, batch)

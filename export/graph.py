@@ -33,12 +33,15 @@ class Graph:
 
     def op(self, kind: str, *inputs: Operand, name: str | None = None, unused: int = 0, **attributes: Any) -> str:
         """Add a node and return its output's name. `unused` counts outputs that come before the one wanted."""
-        output = self._prefix + (name or f"{kind}_{self._counts[self._prefix + kind]}")
+        output = self._prefix + name if name else self.next_name(kind)
         self._counts[self._prefix + kind] += 1
         names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
         outputs = [f"{output}.{index}" for index in range(unused)] + [output]
         self._nodes.append(helper.make_node(kind, names, outputs, output, **attributes))
         return output
+
+    def next_name(self, kind: str) -> str:
+        return f"{self._prefix}{kind}_{self._counts[self._prefix + kind]}"
 
     def reshape(self, x: str, *shape: int) -> str:
         return self.op("Reshape", x, np.array(shape, np.int64))

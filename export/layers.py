@@ -1,6 +1,7 @@
 """Ordinary layers in a graph of a given precision. Tokens are rows: [batch * N, C]."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -33,11 +34,32 @@ def after_norm(norm: nn.LayerNorm, linear: nn.Linear) -> tuple[Array, Array]:
     return weight * array(norm.weight), weight @ array(norm.bias) + (0 if linear.bias is None else array(linear.bias))
 
 
+def _floored(values: Array) -> Array:
+    """So that a channel which the calibration images leave still is not magnified without limit."""
+    return np.maximum(values, 0.1 * np.median(values) + 1e-12)
+
+
+@dataclass(frozen=True)
+class Activation:
+    """A tensor over each calibration image's tokens. Each field is [images, C]."""
+
+    lows: Array
+    highs: Array
+    means: Array
+
+    @property
+    def magnitudes(self) -> Array:
+        return np.maximum(-self.lows, self.highs)
+
+    def rescaled(self, gain: Array, shift: Array) -> "Activation":
+        return Activation(*(values * gain + shift for values in (self.lows, self.highs, self.means)))
+
+
 class Layers(Graph):
-    def __init__(self, precision: Precision, ranges: Mapping[str, float]) -> None:
-        """`ranges`, for int8: the largest magnitude to represent of each tensor in `linear_inputs`."""
+    def __init__(self, precision: Precision, activations: Mapping[str, Activation]) -> None:
+        """`activations`, for int8: each tensor in the fp32 graph's `linear_inputs`."""
         super().__init__()
-        self.precision, self._ranges = precision, ranges
+        self.precision, self._activations = precision, dict(activations)
         self.dtype: type = np.float16 if precision == "fp16" else np.float32
         self.linear_inputs: dict[str, str] = {}  # a tensor, and the form of it that the Gemm reads
 
@@ -58,11 +80,13 @@ class Layers(Graph):
         steps = (np.maximum(abs(weight).max(1), 1e-12) / WEIGHT_STEPS).astype(np.float32)
         integers = np.rint(weight.T / steps).astype(np.int8)
         restored = self.op("DequantizeLinear", integers, steps, np.zeros(len(steps), np.int8), axis=1)
+        bias = bias + self._activations[x].means.mean(0) @ (weight.T - integers * steps)  # rounding's average error
         bias = bias if bias.any() else bias + 1e-6  # OpenVINO drops a zero bias, then fails on the Reshape that follows
         return self.op("Gemm", self.linear_inputs[x], restored, self.values(bias))
 
     def _quantised(self, x: str) -> str:
-        step, zero = np.array(max(self._ranges[x], 1e-6) / 127, np.float32), np.array(0, np.int8)
+        peak = np.median(self._activations[x].magnitudes.max(1))  # the overall peak would waste steps on one outlier
+        step, zero = np.array(max(peak, 1e-6) / 127, np.float32), np.array(0, np.int8)
         return self.op("DequantizeLinear", self.op("QuantizeLinear", x, step, zero), step, zero)
 
     def normalise(self, x: str, gain: Array, shift: Array, epsilon: float) -> str:
@@ -70,10 +94,26 @@ class Layers(Graph):
         gain, shift = gain.astype(np.float32), shift.astype(np.float32)
         return self.op("LayerNormalization", self.widen(x), gain, shift, axis=-1, epsilon=epsilon)
 
-    def standardise(self, x: str, norm: nn.LayerNorm, place: str) -> str:
-        """`norm` without its gain and shift, which `after_norm` folds into the next layer."""
+    def standardise(
+        self, x: str, norm: nn.LayerNorm, weight: Array, bias: Array, place: str
+    ) -> tuple[str, Array, Array]:
+        """`norm`, whose own gain and shift `after_norm` has folded into the next layer, and that layer's new weights.
+
+        In int8 all channels share one step, so each is centred, and shares its range out with its weights, as in
+        SmoothQuant.
+        """
         (width,) = norm.normalized_shape
-        return self.narrow(self.mark(place, self.normalise(x, np.ones(width), np.zeros(width), norm.eps)))
+        gain, shift = np.ones(width), np.zeros(width)
+        if self.precision == "int8":
+            name = self.next_name("LayerNormalization")
+            measured = self._activations[name]
+            centre = measured.means.mean(0)
+            ranges = measured.rescaled(gain, -centre).magnitudes.mean(0)
+            gain = np.sqrt(_floored(abs(weight).max(0)) / _floored(ranges))
+            shift = -centre * gain
+            self._activations[name] = measured.rescaled(gain, shift)
+            weight, bias = weight / gain, bias + weight @ centre
+        return self.narrow(self.mark(place, self.normalise(x, gain, shift, norm.eps))), weight, bias
 
     def depthwise(self, x: str, grid: int, weight: Array, bias: Array, place: str) -> str:
         """ONNX convolves channels-first only. Runtimes fold these transposes into their own layout changes."""

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from bplat.card import BlockPlaces, Card, Embedding, Export, Precision, Probe
-from bplat.export.layers import Layers, after_norm, array, batch_norm_affine
+from bplat.export.layers import Activation, Layers, after_norm, array, batch_norm_affine
 from bplat.export.static_clusters import cluster_attention
 from bplat.model import BPLAT
 from bplat.model.block import Block
@@ -30,10 +30,14 @@ class StaticGraph:
 
 
 def static_graph(
-    model: nn.Module, card: Card, precision: Precision, batch: int | None, ranges: Mapping[str, float] | None = None
+    model: nn.Module,
+    card: Card,
+    precision: Precision,
+    batch: int | None,
+    activations: Mapping[str, Activation] | None = None,
 ) -> StaticGraph:
     assert isinstance(model, BPLAT)
-    g, config, probes = Layers(precision, ranges or {}), model.config, list[Probe]()
+    g, config, probes = Layers(precision, activations or {}), model.config, list[Probe]()
     blocks: list[BlockPlaces] = []
     with g.scope("stem"):
         x = g.reshape(_stem(g, model.stem, card), -1, config.width)
@@ -73,7 +77,7 @@ def _attention(g: Layers, block: Block, config: Config, x: str, probes: list[Pro
     weight, bias = after_norm(block.attention_norm, attention.qkv)
     for values in (weight, bias):
         values[: attention.window_heads * d] *= d**-0.5  # the window heads' queries
-    x = g.standardise(x, block.attention_norm, "attention_norm")
+    x, weight, bias = g.standardise(x, block.attention_norm, weight, bias, "attention_norm")
     qk = g.mark("queries_and_keys", g.linear(x, weight[: 2 * width], bias[: 2 * width]))
     qk = g.reshape(qk, -1, tokens * 2 * config.heads, d)
     v = g.linear(x, weight[2 * width :], bias[2 * width :])
@@ -116,8 +120,8 @@ def _ffn(g: Layers, block: Block, config: Config, x: str) -> str:
     ffn = block.ffn
     weight, bias = after_norm(block.ffn_norm, ffn.expand)
     scale, shift = batch_norm_affine(ffn.expand_norm)
-    x = g.standardise(x, block.ffn_norm, "ffn_norm")
-    u = g.mark("activation", g.op("Gelu", g.linear(x, weight * scale[:, None], bias * scale + shift)))
+    x, weight, bias = g.standardise(x, block.ffn_norm, weight * scale[:, None], bias * scale + shift, "ffn_norm")
+    u = g.mark("activation", g.op("Gelu", g.linear(x, weight, bias)))
     scale, shift = batch_norm_affine(ffn.mix_norm)
     mixed = g.depthwise(u, config.grid, array(ffn.mix.weight) * scale.reshape(-1, 1, 1, 1), shift, "mix_convolution")
     x = g.mark("mix", g.op("Add", u, g.op("Gelu", mixed)))

@@ -96,4 +96,5 @@ def parity(
     )
     print(json.dumps(report.to_dict()) if as_json else report)
     if report.failures:
-        raise BplatError(f"{model} failed: {'; '.join(report.failures)}")
+        advice = f". If the file is as it was exported: {report.advice}" if report.advice else ""
+        raise BplatError(f"{model} failed: {'; '.join(report.failures)}{advice}")

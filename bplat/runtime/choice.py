@@ -79,5 +79,15 @@ def _self_tested(backend: Backend, artifact: Artifact) -> Backend:
     except SelfTestError as error:
         if backend.optimisation:
             raise OptimisationError(backend.optimisation, "with them, the model fails its self-test") from error
-        raise
+        if artifact.kind != "checkpoint" or backend.precision != "fp32":
+            raise
+        # A checkpoint's card records no bound. Deriving one takes a while, and most models pass the tightest.
+        run_self_test(backend, artifact.card, _derived_bound(artifact))
     return backend
+
+
+def _derived_bound(checkpoint: Artifact) -> float:
+    from bplat.model.checkpoint import parse_checkpoint
+    from bplat.runtime.rounding import fp32_self_test_bound
+
+    return fp32_self_test_bound(*parse_checkpoint(checkpoint.content, checkpoint.path))

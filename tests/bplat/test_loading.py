@@ -10,14 +10,15 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from onnxruntime import InferenceSession
 from safetensors.torch import load_file, save_file
 
 from bplat import BplatError, Classifier, pretrained
 from bplat.card import CARD_KEY, Card, Familiarity
+from bplat.runtime import choice
 from bplat.runtime.artifact import read_artifact
 from bplat.runtime.backend import Outputs
 from bplat.runtime.loaded import LoadedModel
-from bplat.runtime.onnxruntime.cpu import CpuSession
 from bplat.runtime.selftest import SelfTestError, run_self_test
 from tests.pictures import CAT, ROOT
 
@@ -39,8 +40,8 @@ def test_a_backend_that_is_wrong_in_one_bucket_fails_the_self_test(wrong_size):
 
 
 def test_on_a_cpu_every_image_goes_through_the_smallest_and_the_largest_batch(monkeypatch):
-    sizes, fetch = [], CpuSession._fetch
-    monkeypatch.setattr(CpuSession, "_fetch", lambda *call: sizes.append(len(call[2])) or fetch(*call))
+    sizes, run = [], InferenceSession.run
+    monkeypatch.setattr(InferenceSession, "run", lambda *call: sizes.append(len(call[2]["image"])) or run(*call))
     LoadedModel(device="cpu", threads=2)
     assert sizes == [1] * 12 + [8] * 2
 
@@ -129,10 +130,11 @@ def test_exports_of_one_checkpoint_share_a_version_but_not_an_artifact_id():
 
 @pytest.mark.parametrize("path", [pretrained.GRAPH, pretrained.CHECKPOINT])
 @pytest.mark.parametrize("ending", ["closed", "dropped"])
-def test_a_models_backends_go_at_once_with_no_help_from_the_garbage_collector(path, ending):
+def test_a_models_backends_go_at_once_with_no_help_from_the_garbage_collector(path, ending, monkeypatch):
+    backends = []
+    monkeypatch.setattr(choice, "run_self_test", lambda backend, card: backends.append(weakref.ref(backend)))
     model, image = LoadedModel(path, device="cpu", threads=2, concurrent=True), np.zeros((1, 32, 32, 3), np.uint8)
     model.routing(image)
-    backends = [weakref.ref(backend) for backend in model._backends.values()]
     gc.disable()
     try:
         if ending == "closed":
@@ -141,7 +143,7 @@ def test_a_models_backends_go_at_once_with_no_help_from_the_garbage_collector(pa
                 model.run(image)
         else:
             del model
-        assert [backend() for backend in backends] == [None, None]
+        assert {backend() for backend in backends} == {None}
     finally:
         gc.enable()
 

@@ -1,6 +1,7 @@
 """Sound graphs pass the gate, and each kind of broken one is caught."""
 
 import copy
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -11,13 +12,22 @@ import torch
 from bplat import pretrained
 from bplat.export import static_clusters
 from bplat.export.api import gate_for
-from bplat.export.exporter import to_graph
+from bplat.export.checks import Report
+from bplat.export.exact import check_exact
+from bplat.export.exporter import to_graph, with_card
 from bplat.export.structure import check_structure
+from bplat.export.weights import as_artifact
+from bplat.model.checkpoint import seal
 from bplat.model.pixels import PixelModel
+from bplat.photos import bundled_crops
+from bplat.runtime import rounding
 from bplat.runtime.artifact import read_artifact
 from bplat.runtime.backend import BackendOptions
+from bplat.runtime.loaded import LoadedModel
 from bplat.runtime.onnxruntime import fused, kernels
 from bplat.runtime.onnxruntime.cpu import CpuSession
+from bplat.runtime.rounding import Fp32Bounds
+from bplat.runtime.selftest import SelfTestError
 from tests.models import TINY, lively
 
 
@@ -144,5 +154,79 @@ def test_wrong_embeddings_are_caught_though_the_logits_agree(bundled):
 def test_eager_runs_each_image_once_and_again_only_if_its_picks_differ(bundled, monkeypatch):
     counts, outputs = [], PixelModel.outputs
     monkeypatch.setattr(PixelModel, "outputs", lambda self, images: counts.append(len(images)) or outputs(self, images))
-    assert passes_both_levels(check(*bundled, read_artifact(pretrained.GRAPH), images=64))
-    assert 64 <= sum(counts) <= 68
+    assert passes_both_levels(check(*bundled, to_graph(*bundled), images=64))
+    assert 64 <= sum(counts) - 2 * rounding.IMAGES <= 68
+
+
+@pytest.fixture(scope="module")
+def tiny():
+    return lively("n", 16, **TINY)
+
+
+def recarded(artifact, **changes):
+    return with_card(onnx.load_from_string(artifact.content), replace(artifact.card, **changes))
+
+
+@pytest.mark.parametrize("field", ["temperature", "familiarity", "export.embedding", "export.probes"])
+def test_a_card_that_has_lost_something_that_shapes_a_reply_is_caught(bundled, field):
+    artifact = read_artifact(pretrained.GRAPH)
+    export = artifact.card.export
+    changes = {
+        "export.embedding": {"export": replace(export, embedding=None)},
+        "export.probes": {"export": replace(export, probes=[])},
+    }
+    report = check(*bundled, recarded(artifact, **changes.get(field, {field: None})), images=4)
+    assert [check.found for check in report.checks if not check.passed] == [field]
+
+
+def test_a_self_test_whose_bound_has_been_widened_is_caught(tiny):
+    artifact = to_graph(*tiny)
+    widened = recarded(artifact, export=replace(artifact.card.export, self_test_bound=1e-3))
+    assert check(*tiny, widened).failures == ["the self-test's bound"]
+
+
+@pytest.fixture(scope="module")
+def loud(tiny):
+    """A model with large logits, whose rounding alone is far above 1e-5."""
+    model = copy.deepcopy(tiny[0])
+    model.head.weight.data *= 2000
+    return model, seal(model, tiny[1])
+
+
+def test_the_fp32_bound_follows_the_models_own_rounding_and_travels_in_the_card(loud):
+    artifact = gate_for(*loud, images=16).graph("fp32")
+    report = check(*loud, artifact)
+    assert passes_both_levels(report), str(report)
+    assert next(check.value for check in report.checks if check.name == "free, batch 16: median difference") > 1e-5
+    LoadedModel(artifact, backend="onnxruntime", device="cpu").close()
+    with pytest.raises(SelfTestError, match=r"at most 1e-05"):  # as in a released file, which records none
+        LoadedModel(to_graph(*loud), backend="onnxruntime", device="cpu")
+
+
+def test_a_perturbed_weight_is_caught_under_a_derived_bound_too(loud):
+    failures = broken(loud, lambda model: model.blocks[1].ffn.reduce.weight[5, 7].add_(0.002))
+    assert {"free, batch 16: median difference", "pinned, batch 16: largest difference"} <= set(failures)
+
+
+@pytest.mark.parametrize(("error", "loads"), [(3e-5, True), (1e-2, False)])
+def test_a_checkpoint_from_another_machine_may_differ_by_its_own_rounding(loud, error, loads):
+    model, card = loud
+    elsewhere = replace(card.self_test, logits=(np.array(card.self_test.logits) + error).tolist())
+    with nullcontext() if loads else pytest.raises(SelfTestError):
+        LoadedModel(as_artifact(model, replace(card, self_test=elsewhere)), device="cpu", threads=1).close()
+
+
+@pytest.mark.parametrize(("picks_allowed", "passes"), [(2.0, True), (1e-5, False)])
+def test_a_class_that_changes_with_legitimate_picks_counts_as_kept(tiny, picks_allowed, passes):
+    """Other centroids stand in for near-ties, and a bound of 2 makes any pick legitimate."""
+    model, card = copy.deepcopy(tiny[0]), tiny[1]
+    images = bundled_crops(32, 16)
+    with torch.no_grad():
+        model.blocks[0].attention.project.weight *= 50
+        model.head.bias -= torch.from_numpy(PixelModel(model, card).logits(images).mean(0))  # no class dominates
+        other = copy.deepcopy(model)
+        other.blocks[0].attention.sbla.router.centroids.neg_()
+    report, session = Report(), CpuSession(to_graph(other, card), BackendOptions("cpu", 1))
+    check_exact(report, PixelModel(model, card), images, Fp32Bounds(1e-5, 1e-5, picks_allowed), session, None)
+    assert ("free: images that keep their class" not in report.failures) == passes
+    assert ("at a near-tie" in str(report)) == passes

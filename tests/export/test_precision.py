@@ -3,7 +3,8 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
-from onnx.reference import ReferenceEvaluator
+import torch
+from onnx import helper, numpy_helper
 
 from bplat.card import Training
 from bplat.data.samples import digest
@@ -11,12 +12,18 @@ from bplat.data.sources import open_dataset
 from bplat.export.accuracy import check_accuracy
 from bplat.export.checks import Report
 from bplat.export.exporter import to_graph
-from bplat.export.pictures import flat_images, for_reduced_precision
+from bplat.export.gpu_rounding import with_rounding
+from bplat.export.parity import ParityGate
+from bplat.export.pictures import Pictures, flat_images, for_reduced_precision
+from bplat.model.checkpoint import seal
 from bplat.model.pixels import PixelModel
 from bplat.photos import bundled_crops
+from bplat.runtime.backend import BackendOptions
 from bplat.runtime.loaded import LoadedModel
+from bplat.runtime.onnxruntime.cpu import CpuSession
 from bplat.runtime.onnxruntime.session import open_session
-from bplat.runtime.selftest import median_bound
+from bplat.runtime.selftest import SelfTestError, median_bound, relative_distances
+from tests.models import TINY, lively
 from tests.pictures import write_classes
 
 
@@ -36,14 +43,85 @@ def test_fp16_keeps_routing_and_normalisation_in_fp32(bundled):
     assert set(inputs_of("Gemm")[:-1] + inputs_of("Conv")) == {onnx.TensorProto.FLOAT16}
 
 
-def test_fp16_holds_when_every_tensor_is_really_rounded(bundled):
-    """ONNX Runtime's CPU provider widens most fp16 operators. ONNX's reference evaluator does not."""
-    noise = np.random.default_rng(0).integers(0, 256, (1, 32, 32, 3), np.uint8)
-    images = np.concatenate([flat_images(2, 32), noise])
-    (found,) = ReferenceEvaluator(to_graph(*bundled, "fp16").content).run(None, {"image": images})
-    expected = PixelModel(*bundled).logits(images)
-    assert np.isfinite(found).all()
-    assert np.median(abs(found - expected).max(1)) <= median_bound(expected, "fp16")
+def checked(model, card, precision, pictures):
+    gate = ParityGate(model, card, pictures, images=16)
+    artifact = gate.graph(precision)
+    return artifact, gate.check(artifact, CpuSession(artifact, BackendOptions("cpu", 1)))
+
+
+def test_the_rounding_run_rounds_each_tensor_and_each_step_of_a_sum():
+    random = np.random.default_rng(0)
+    x, weight = (random.integers(-60, 60, shape).astype(np.float16) for shape in [(5, 64), (64, 7)])
+    nodes = [helper.make_node("MatMul", ["x", "w"], ["product"]), helper.make_node("Div", ["product", "three"], ["y"])]
+    constants = [numpy_helper.from_array(weight, "w"), numpy_helper.from_array(np.array(3, np.float16), "three")]
+    ends = [[helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT16, None)] for name in "xy"]
+    graph = helper.make_graph(nodes, "layer", *ends, constants)
+    model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 20)])
+    (found,) = open_session(with_rounding(model).SerializeToString(), 1).run(None, {"x": x})
+
+    total = np.zeros((5, 7), np.float16)
+    for start in range(0, 64, 16):
+        total = (total + x[:, start : start + 16].astype(float) @ weight[start : start + 16]).astype(np.float16)
+    assert (total != (x.astype(float) @ weight).astype(np.float16)).any()
+    np.testing.assert_array_equal(found, total / np.float16(3))
+
+
+def test_the_bundled_model_passes_in_fp16_also_when_it_really_rounds(bundled):
+    artifact, report = checked(*bundled, "fp16", Pictures("crops", bundled_crops(16, 32)))
+    assert not report.failures, str(report)
+    values = {check.name: check.value for check in report.checks}
+    assert values["rounded: embeddings' median error"] > values["batch 16: embeddings' median error"]
+    assert artifact.card.export.self_test_bound >= median_bound(np.array(artifact.card.self_test.logits), "fp16")
+
+
+def test_an_fp16_file_that_only_a_gpu_would_get_wrong_is_refused_with_the_cause():
+    model, card = lively("n", 16, **TINY)
+    with torch.no_grad():  # the same function, by way of a tensor that is mostly a constant
+        ffn = model.blocks[0].ffn
+        ffn.mix_norm.weight[[0, -1]], ffn.mix_norm.bias[[0, -1]] = 0, 2048
+        ffn.expand_norm.weight[[0, -1]], ffn.expand_norm.bias[[0, -1]] = 0, 0
+        ffn.reduce.weight[:, 0], ffn.reduce.weight[:, -1] = 1, -1
+    _, report = checked(model, seal(model, card), "fp16", Pictures("crops", bundled_crops(16, 16)))
+    assert {name.split(":")[0].split()[0] for name in report.failures} == {"rounded"}, str(report)
+    assert "fp16 rounds too coarsely" in report.advice
+
+
+@pytest.fixture(scope="module")
+def faint(bundled):
+    """An int8 file for pictures of little contrast, and its report."""
+    crops = (120 + bundled_crops(48, 32).mean(-1, keepdims=True).repeat(3, -1) / 8).astype(np.uint8)
+    return checked(*bundled, "int8", Pictures("faint crops", crops[:24], None, crops[24:]))
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_int8_is_held_to_its_own_answers_on_the_drawings(faint, backend):
+    artifact, report = faint
+    assert not report.failures, str(report)
+    own, eager = np.array(artifact.card.export.self_test_logits), np.array(artifact.card.self_test.logits)
+    assert own.shape == eager.shape and abs(own - eager).max() > 0.01
+    LoadedModel(artifact, backend=backend, device="cpu", threads=1).close()
+
+
+def test_a_damaged_int8_file_fails_its_self_test(faint):
+    graph = onnx.load_from_string(faint[0].content)
+    for tensor in graph.graph.initializer:
+        if tensor.name.startswith("blocks.1/") and tensor.data_type == onnx.TensorProto.INT8:
+            tensor.raw_data = tensor.raw_data[::-1]
+    with pytest.raises(SelfTestError):
+        LoadedModel(replace(faint[0], content=graph.SerializeToString()), backend="onnxruntime", device="cpu")
+
+
+def test_int8_is_not_spoilt_by_a_channel_with_a_large_constant():
+    model, card = lively("n", 16, **TINY)
+    with torch.no_grad():
+        model.stem.after.bias[:2] = torch.tensor([300, -300])
+        for block in model.blocks:
+            block.attention_norm.weight[2:] *= 75
+            block.ffn_norm.weight[2:] *= 75
+        model.norm.weight[2:] *= 75
+    images, card = bundled_crops(16, 16), seal(model, card)
+    found = CpuSession(to_graph(model, card, "int8", calibration=images), BackendOptions("cpu", 1)).run(images)
+    assert np.median(relative_distances(found.embeddings, PixelModel(model, card).outputs(images)[1])) < 0.05
 
 
 @pytest.mark.parametrize("name", ["onnxruntime", "openvino"])

@@ -5,14 +5,17 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from onnx import numpy_helper
 
 from bplat import train
 from bplat.export.api import gate_for
+from bplat.export.exporter import to_graph
 from bplat.model import load_checkpoint
 from bplat.runtime.backend import BackendOptions
-from bplat.runtime.graph_outputs import served_graph
+from bplat.runtime.graph_outputs import add_outputs, served_graph
 from bplat.runtime.loaded import LoadedModel
 from bplat.runtime.onnxruntime.cpu import CpuSession
+from bplat.runtime.onnxruntime.session import open_session
 from bplat.runtime.tensorrt.builder import build_plan
 
 NARROW = {
@@ -20,6 +23,8 @@ NARROW = {
     "test_efficientnet": {},
     "deit_tiny_distilled_patch16_224": {"embed_dim": 48, "depth": 2, "patch_size": 8},
 }
+# benchmarks/timm_families.py builds every precision.
+ENGINES = {"resnet18": "int8", "test_efficientnet": "fp16", "deit_tiny_distilled_patch16_224": "fp16"}
 
 
 @pytest.fixture(scope="module", params=NARROW)
@@ -44,7 +49,19 @@ def test_it_passes_the_gate_and_serves_any_batch(gate, precision):
 
 
 @pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops:DeprecationWarning")
-@pytest.mark.parametrize("precision", ["fp16", "int8"])
-def test_its_converted_graph_builds_in_tensorrt(gate, precision):
+def test_its_converted_graph_builds_in_tensorrt(gate):
     pytest.importorskip("tensorrt_rtx")
-    assert build_plan(served_graph(gate.graph(precision)).SerializeToString(), 1, Path("timing.cache"))
+    graph = gate.graph(ENGINES[gate.card.architecture])
+    assert build_plan(served_graph(graph).SerializeToString(), 1, Path("timing.cache"))
+
+
+def test_int8_is_calibrated_on_the_users_pictures_alone(gate):
+    """On faint pictures, scales that also had to fit bold drawings would leave a few steps for the whole signal."""
+    faint = 112 + gate.pictures.calibration // 8
+    graph = onnx.load_from_string(to_graph(gate.model, gate.card, "int8", None, faint, 1, gate.fp32_graph).content)
+    scales = {tensor.name: tensor for tensor in graph.graph.initializer}
+    first = next(node for node in graph.graph.node if node.op_type == "QuantizeLinear")
+    add_outputs(graph, [first.input[0]])
+    (tensor,) = open_session(graph.SerializeToString(), 1).run([first.input[0]], {"image": faint})
+    peaks = abs(tensor).reshape(len(faint), -1).max(1)
+    assert 0.8 * peaks.min() <= 127 * numpy_helper.to_array(scales[first.input[1]]) <= 1.01 * peaks.max()
