@@ -26,6 +26,7 @@ def rounding_session(fp16: Artifact, threads: int) -> CpuSession:
 
 def with_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
     """Each fp16 operator becomes an fp32 one between casts, which ONNX Runtime leaves in place."""
+    del model.graph.value_info[:]  # the converter leaves some with their old type
     model = onnx.shape_inference.infer_shapes(model)
     graph, nodes = model.graph, _Nodes()
     weights = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
