@@ -3,6 +3,7 @@
 import asyncio
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from bplat.errors import BplatError, DeviceFaultError
@@ -13,7 +14,7 @@ from bplat.serve.metrics import Metrics
 from bplat.serve.scheduling.decoder import Decoder
 from bplat.serve.scheduling.limits import Limits
 from bplat.serve.served_model import ServedModel
-from bplat.serve.settings import Settings
+from bplat.serve.settings import ModelSource, Settings
 
 
 class UnknownModelError(Exception):
@@ -39,7 +40,7 @@ class Service:
 
         self.models: dict[str, ServedModel] = {}  # in the order of settings.models
         for source in settings.models:
-            model = self._load(source.path, source.name)
+            model = self._load(source)
             if model.name in self.models:
                 raise BplatError(f"two models are called {model.name}: tell them apart with --model NAME=PATH")
             self.models[model.name] = model
@@ -48,6 +49,14 @@ class Service:
     @property
     def ready(self) -> bool:
         return not (self.draining or self.faulted)
+
+    @property
+    def sources(self) -> tuple[ModelSource, ...]:
+        """What another process must open, to serve these models under the same names and in the same way."""
+        return tuple(
+            replace(source, name=model.name, backend=model.loaded.backend, device=model.loaded.device)
+            for source, model in zip(self.settings.models, self.models.values(), strict=True)
+        )
 
     def model(self, name: str | None) -> ServedModel:
         model = self.models.get(self.names[0] if name is None else name)
@@ -64,11 +73,12 @@ class Service:
     async def reload(self) -> None:
         async with self._reloading:
             for name, source in zip(self.names, self.settings.models, strict=True):
-                await self._reload(name, source.path)
+                # A new file may suit another backend, but must not leave the GPU for the CPU.
+                await self._reload(name, ModelSource(source.path, name, device=self.models[name].loaded.device))
 
-    async def _reload(self, name: str, path: Path | None) -> None:
+    async def _reload(self, name: str, source: ModelSource) -> None:
         try:
-            new = await asyncio.to_thread(self._load, path, name)
+            new = await asyncio.to_thread(self._load, source)
         except DeviceFaultError as error:
             self.fault(error)
         except Exception as error:
@@ -81,18 +91,18 @@ class Service:
             self.metrics.reloads.labels(name, "ok").inc()
             log("reloaded", **new.identity)
 
-    def _load(self, path: Path | None, name: str | None) -> ServedModel:
+    def _load(self, source: ModelSource) -> ServedModel:
         settings = self.settings
         loaded = LoadedModel(
-            path,
-            backend=settings.backend,
-            device=settings.device,
+            source.path,
+            backend=source.backend or settings.backend,
+            device=source.device or settings.device,
             threads=self.threads,
             precision=settings.precision,
             max_batch=settings.max_batch,
             concurrent=True,
         )
-        model = ServedModel(loaded, name or loaded.card.name, settings.max_batch, self.limits, self.metrics)
+        model = ServedModel(loaded, source.name or loaded.card.name, settings.max_batch, self.limits, self.metrics)
         if self._log_notes:
             for note in loaded.notes:
                 log(note, model=model.name, artifact=loaded.artifact_id)

@@ -17,6 +17,8 @@ MAX_WORKERS = 256
 class ModelSource:
     path: Path | None = None  # None: the bundled model
     name: str | None = None  # None: the card's
+    backend: str | None = None  # None, as for the device: the service's setting
+    device: str | None = None
 
     def __post_init__(self) -> None:
         if self.name is not None and (not self.name or "/" in self.name):

@@ -32,7 +32,7 @@ def serve(
         Literal["auto", "fp32", "fp16"], Option(help="Of a checkpoint on CUDA: auto is compiled fp16, fp32 is eager.")
     ] = "auto",
     workers: Annotated[
-        str, Option(metavar="N|auto", help="Processes. auto follows the CPU quota and the memory.")
+        str, Option(metavar="N|auto", help="Processes. auto follows the CPU quota and the memory; on a GPU, 4 at most.")
     ] = str(Settings.workers),
     threads: Annotated[
         int | None, Option(min=1, help="CPU threads, split between the workers.", show_default="the usable cores")

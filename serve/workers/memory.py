@@ -1,9 +1,10 @@
-"""How many workers the memory holds, on the GPU and in the container, from what the first one took.
+"""How many workers `auto` starts at most, from the memory that the first one took on the GPU and in the container.
 
 Each needs room for its models twice, since a reload opens the new one before it closes the old.
 """
 
 import mmap
+from dataclasses import dataclass
 from pathlib import Path
 
 from bplat.errors import UnavailableError
@@ -12,6 +13,22 @@ from bplat.runtime import gpu
 from bplat.serve.settings import MAX_WORKERS, MIB
 
 CONTEXT_BYTES = 600 * MIB  # a process's CUDA context, which already exists when free memory is first read
+GPU_WORKERS = 4  # without MPS, processes take turns on a GPU, and each one more makes every batch smaller
+
+
+@dataclass(frozen=True, order=True)
+class WorkerLimit:
+    count: int
+    reason: str
+
+
+def worker_limit(free_on_gpu: tuple[int, int] | None) -> WorkerLimit:
+    """`free_on_gpu` is from before and after this process loaded its models, or None if they are all on the CPU."""
+    limits = [WorkerLimit(workers_in_container(), "the container's memory holds no more")]
+    if free_on_gpu:
+        limits.append(WorkerLimit(workers_on_gpu(*free_on_gpu), "the GPU's memory holds no more"))
+        limits.append(WorkerLimit(GPU_WORKERS, "more would take turns on the GPU"))
+    return min(limits)
 
 
 def free_gpu_memory(device: str) -> int | None:

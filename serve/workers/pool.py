@@ -89,10 +89,10 @@ class Pool:
         self, settings: Settings, count: int, limits: Limits, folder: Path, close_listener: Callable[[], None]
     ) -> None:
         self.count, self.living = count, list[WorkerProcess]()
-        self.started = False  # whether all have been ready
+        self.started = False  # whether all that could start have been ready
         self._settings, self._limits, self._folder, self._close_listener = settings, limits, folder, close_listener
         self._due = {0: 0.0}  # when to start each missing worker, on time.monotonic's clock
-        self._first_report: WorkerReport | None = None
+        self._first_is_ready = False
         self._retry_seconds = 1
 
     def start_due(self) -> None:
@@ -100,22 +100,26 @@ class Pool:
             del self._due[index]
             threads = max(1, (self._settings.threads or usable_cores()) // self.count)
             settings = replace(self._settings, threads=threads)
-            plan = WorkerPlan(index, settings, self._limits, self._folder, first=self._first_report is None)
+            plan = WorkerPlan(index, settings, self._limits, self._folder, first=not self._first_is_ready)
             self.living.append(WorkerProcess(plan, [self._close_listener, *(other.close for other in self.living)]))
 
     def send_signal(self, number: int) -> None:
         for worker in self.living:
             worker.send_signal(number)
 
+    def on_report(self, report: WorkerReport) -> None:
+        """Later workers take these names, backends and devices, so that none can quietly serve from the CPU."""
+        self._settings = replace(self._settings, models=report.sources)
+
     def on_ready(self, worker: WorkerProcess) -> None:
         assert worker.report
-        if self._first_report is None:
+        if not self._first_is_ready:
             self._after_first(worker, worker.report)
         if self.started:
             self._retry_seconds = 1
             log("a worker is ready", worker=worker.index, pid=worker.process.pid)
         self._reload_any_behind(worker.report)
-        self.started = self.started or sum(each.report is not None for each in self.living) == self.count
+        self._note_if_all_are_ready()
 
     def remove(self, worker: WorkerProcess) -> int:
         """Clear up after one that has ended. Returns its exit status, which is negative for a signal."""
@@ -134,20 +138,25 @@ class Pool:
             self._due[worker.index] = 0
             return
         cause = worker.failure or BplatError(f"a worker ended as it started, with status {status}")
-        if not self.started or not any(each.report for each in self.living):
+        if not self.started and self.living:  # as on a GPU in exclusive mode, or whose memory is full
+            self.count -= 1
+            log(f"a worker failed to start: going on with {self.count}", "warning", **which, cause=str(cause))
+            self._note_if_all_are_ready()
+            return
+        if not any(each.report for each in self.living):
             raise cause
         log("a worker failed to start: trying again", "error", **which, cause=str(cause), seconds=self._retry_seconds)
         self._due[worker.index] = time.monotonic() + self._retry_seconds
         self._retry_seconds = min(2 * self._retry_seconds, LONGEST_RETRY_SECONDS)
 
+    def _note_if_all_are_ready(self) -> None:
+        self.started = self.started or sum(each.report is not None for each in self.living) == self.count
+
     def _after_first(self, worker: WorkerProcess, report: WorkerReport) -> None:
-        self._first_report = report
-        # Later workers are told the names, in case a file with another name in its card is rolled out.
-        named = zip(self._settings.models, report.artifacts, strict=True)
-        self._settings = replace(self._settings, models=tuple(replace(source, name=name) for source, name in named))
-        if report.max_workers and report.max_workers < self.count:
-            log(f"the memory holds only {report.max_workers} of {self.count} workers")
-            self.count = report.max_workers
+        self._first_is_ready = True
+        if report.limit and report.limit.count < self.count:
+            log(f"starting {report.limit.count} workers, not {self.count}: {report.limit.reason}")
+            self.count = report.limit.count
             worker.process.kill()  # it starts again with its larger share of the cores
             self.remove(worker)
         self._due = dict.fromkeys(range(len(self.living), self.count), 0.0)

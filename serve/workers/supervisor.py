@@ -94,11 +94,14 @@ class _Supervisor:
         was_ready = worker.report is not None
         if not worker.read_report():
             self._on_exit(worker, self._pool.remove(worker))
-        elif worker.report and not was_ready and not self._ending:
-            self._pool.on_ready(worker)
-            if self._pool.started and not self._acceptor.listening:
-                self._acceptor.listen()
-                log_ready(self._acceptor.listener, **worker.report.description, workers=self._pool.count)
+        elif worker.report and not self._ending:
+            self._pool.on_report(worker.report)
+            if not was_ready:
+                self._pool.on_ready(worker)
+        if self._pool.started and not (self._acceptor.listening or self._ending):
+            self._acceptor.listen()
+            description = next(each.report.description for each in self._pool.living if each.report)
+            log_ready(self._acceptor.listener, **description, workers=self._pool.count)
 
     def _on_exit(self, worker: WorkerProcess, status: int) -> None:
         if status == DEVICE_FAULT:

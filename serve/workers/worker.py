@@ -18,9 +18,9 @@ from bplat.serve.http.server import HttpProtocol, Server, describe
 from bplat.serve.logs import common_fields, log, stray_output_as_json
 from bplat.serve.scheduling.limits import Limits, SharedCounter
 from bplat.serve.service import Service
-from bplat.serve.settings import Settings
+from bplat.serve.settings import ModelSource, Settings
 from bplat.serve.signals import handle_start_up_signals, load_interruptibly
-from bplat.serve.workers.memory import free_gpu_memory, workers_in_container, workers_on_gpu
+from bplat.serve.workers.memory import WorkerLimit, free_gpu_memory, worker_limit
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,9 @@ class WorkerReport:
     """What a worker tells the supervisor when it is ready, and after each reload."""
 
     artifacts: dict[str, str]  # by the model's name
+    sources: tuple[ModelSource, ...]
     description: dict[str, object]
-    max_workers: int | None  # that the memory holds, if this worker measured it
+    limit: WorkerLimit | None  # if this worker measured it
 
 
 def run_worker(plan: WorkerPlan, connections: socket.socket, reports: Connection) -> int:
@@ -49,7 +50,7 @@ def run_worker(plan: WorkerPlan, connections: socket.socket, reports: Connection
     threading.Thread(target=_end_with_supervisor, args=[plan.folder], name="supervisor watch", daemon=True).start()
     with stray_output_as_json():
         try:
-            service, max_workers = load_interruptibly(lambda: _load(plan))
+            service, limit = load_interruptibly(lambda: _load(plan))
         except (ModuleNotFoundError, OSError) as error:  # the command line has its own words for these
             reports.send(error)
             return 1
@@ -58,23 +59,22 @@ def run_worker(plan: WorkerPlan, connections: socket.socket, reports: Connection
                 log("the worker failed to start", "error", traceback=traceback.format_exc())
             reports.send(BplatError(str(error) if isinstance(error, BplatError) else first_line(error)))
             return 1
-        server = _WorkerServer(service, connections, reports, max_workers)
+        server = _WorkerServer(service, connections, reports, limit)
         server.run([])
     return server.exit_status
 
 
-def _load(plan: WorkerPlan) -> tuple[Service, int | None]:
-    """The service, and for the first worker of `auto`, how many workers the memory holds."""
+def _load(plan: WorkerPlan) -> tuple[Service, WorkerLimit | None]:
+    """The service, and for the first worker of `auto`, how many workers there should be at most."""
     settings = plan.settings
     measuring = plan.first and settings.workers is None
     free_before = free_gpu_memory(settings.device) if measuring else None
     service = Service(settings, plan.limits, plan.folder, log_notes=plan.first)
     if not measuring:
         return service, None
-    max_workers = workers_in_container()
-    if free_before is not None and any(model.loaded.device != "cpu" for model in service.models.values()):
-        max_workers = min(max_workers, workers_on_gpu(free_before, free_gpu_memory(settings.device) or 0))
-    return service, max_workers
+    if free_before is None or all(source.device == "cpu" for source in service.sources):
+        return service, worker_limit(None)
+    return service, worker_limit((free_before, free_gpu_memory(settings.device) or 0))
 
 
 def _end_with_supervisor(folder: Path) -> None:
@@ -87,10 +87,10 @@ def _end_with_supervisor(folder: Path) -> None:
 
 class _WorkerServer(Server):
     def __init__(
-        self, service: Service, connections: socket.socket, reports: Connection, max_workers: int | None
+        self, service: Service, connections: socket.socket, reports: Connection, limit: WorkerLimit | None
     ) -> None:
         super().__init__(service)
-        self._connections, self._reports, self._max_workers = connections, reports, max_workers
+        self._connections, self._reports, self._limit = connections, reports, limit
         self._adopting: set[asyncio.Task[object]] = set()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -113,7 +113,7 @@ class _WorkerServer(Server):
 
     def _report(self) -> None:
         artifacts = {name: model.loaded.artifact_id for name, model in self.service.models.items()}
-        self._reports.send(WorkerReport(artifacts, describe(self.service), self._max_workers))
+        self._reports.send(WorkerReport(artifacts, self.service.sources, describe(self.service), self._limit))
 
     def _adopt_connections(self) -> None:
         loop = asyncio.get_running_loop()

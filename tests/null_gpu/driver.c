@@ -1,8 +1,10 @@
 /* libcuda. Handles are made up, and memory is the host's. */
 #include <cuda.h>
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 
 #include "calls.h"
 
@@ -41,7 +43,6 @@ static int driver_version(void) {
 CUresult cuDriverGetVersion(int *version) GIVES(version, driver_version())
 CUresult cuDeviceGetCount(int *count) GIVES(count, 1)
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device) GIVES(value, device_attribute(which))
-CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) GIVES(context, CONTEXT)
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) GIVES(active, 1)
 CUresult cuCtxGetCurrent(CUcontext *context) GIVES(context, CONTEXT)
 CUresult cuCtxGetDevice(CUdevice *device) GIVES(device, 0)
@@ -63,6 +64,15 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute which, CUfunction f
 CUresult cuDeviceGet(CUdevice *device, int index) {
     *device = index;
     return index ? CUDA_ERROR_INVALID_DEVICE : CUDA_SUCCESS;
+}
+
+/* In exclusive mode, the device belongs to the first process that locks the file NULL_GPU_EXCLUSIVE, until it ends. */
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    static int is_ours;
+    const char *lock = getenv("NULL_GPU_EXCLUSIVE");
+    if (lock && !is_ours && flock(open(lock, O_CREAT | O_RDWR, 0600), LOCK_EX | LOCK_NB)) return CUDA_ERROR_DEVICE_UNAVAILABLE;
+    is_ours = 1;
+    GIVES(context, CONTEXT)
 }
 
 CUresult cuDeviceGetName(char *name, int length, CUdevice device) {

@@ -149,9 +149,20 @@ def test_auto_follows_the_cores_and_no_worker_outlives_a_killed_supervisor():
         until(lambda: not any(map(alive, workers)), 30)
 
 
-def test_auto_starts_only_as_many_workers_as_the_gpus_memory_holds():
-    with steering("gpu", "5000 4000"), serving("--workers", "auto", "--threads", 8, command=STEERED) as server:
-        assert len(pids(server)) == server.logged("ready on")["workers"] == 2
+@pytest.mark.parametrize(("free_mib", "workers", "reason"), [("5000 4000", 2, "memory"), ("80000 79000", 4, "turns")])
+def test_auto_starts_only_a_few_workers_on_a_gpu(free_mib, workers, reason):
+    with steering("gpu", free_mib), serving("--workers", "auto", "--threads", 6, command=STEERED) as server:
+        assert len(pids(server)) == server.logged("ready on")["workers"] == workers
+        assert server.all_logged(f"starting {workers} workers, not 6") == server.all_logged(reason) != []
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+def test_workers_that_cannot_open_the_gpu_are_left_out_and_none_serves_from_the_cpu(null_gpu, device):
+    flags, env = f"--workers 3 --device {device} --max-batch 1", null_gpu.env | {"NULL_GPU_EXCLUSIVE": "gpu.lock"}
+    with steering("null-gpu"), serving(*flags.split(), command=STEERED, env=env) as server:
+        assert [server.logged("ready on")[key] for key in ("device", "workers")] == ["cuda:0", 1]
+        assert "exclusive mode" in server.logged("going on with 1")["cause"]
+        assert len(pids(server)) == 1 and classify(server).status_code == 200
 
 
 def test_forked_workers_each_start_cuda_and_answer(null_gpu):
