@@ -29,6 +29,8 @@ def open_backend(artifact: Artifact, options: BackendOptions) -> "Eager | Graphe
         return Graphed(model.to(device), device, artifact.card.size, options.max_batch)
     except torch.OutOfMemoryError as error:
         raise OutOfMemoryError(f"PyTorch ran out of memory on {device}: lower --max-batch") from error
+    except RuntimeError as error:  # such as a GPU in exclusive mode
+        raise UnavailableError(f"PyTorch cannot use {device}: {first_line(error)}") from error
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 
 from bplat import BplatError, Classifier, pretrained
-from bplat.errors import DeviceFaultError, OutOfMemoryError
+from bplat.errors import DeviceFaultError, OutOfMemoryError, UnavailableError
 from bplat.images.drawn import drawn_images
 from bplat.runtime.artifact import EngineOrigin, read_artifact
 from bplat.runtime.backend import BackendOptions
@@ -97,10 +98,13 @@ class FakeContext:
 def fake(monkeypatch):
     cuda, trt = FakeDriver(), Mock(__name__="tensorrt", __version__="11.0")
 
+    engines = []
+
     def load(plan):
         session = open_session(plan, 1)
         engine = Mock(device_memory_size_v2=8, num_optimization_profiles=state.profiles)
         engine.create_execution_context = lambda _: FakeContext(session, cuda)
+        engines.append(engine)
         return engine
 
     trt.Runtime().deserialize_cuda_engine = load
@@ -112,6 +116,9 @@ def fake(monkeypatch):
     monkeypatch.setattr(library, "logger", Mock())
     monkeypatch.setattr(builder, "build_plan", state.build)
     monkeypatch.setattr(backend, "require_gpu", lambda _: state.gpu)
+    monkeypatch.setattr(library, "compute_capability", lambda _: state.capability)
+    monkeypatch.setattr(library, "describe_gpu", lambda _: state.gpu)
+    state.capability, state.engines = (8, 9), engines
     return state
 
 
@@ -198,6 +205,57 @@ def test_lack_of_memory_rebuilds_no_engine_and_auto_goes_on_to_the_next_backend(
     classifier = Classifier(max_batch=6)
     assert (classifier.device, fake.build.call_count) == ("cpu", 1)
     assert "passed over tensorrt" in classifier.notes[0] and "memory" in classifier.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("package", "capability", "runs"),
+    [
+        ("tensorrt_rtx", (7, 5), False),
+        ("tensorrt_rtx", (10, 0), False),
+        ("tensorrt_rtx", (12, 1), True),
+        ("tensorrt", (7, 0), False),
+        ("tensorrt", (9, 0), True),
+    ],
+)
+def test_nothing_is_built_for_a_gpu_that_the_library_does_not_support(fake, package, capability, runs):
+    fake.trt.__name__, fake.capability = package, capability
+    with nullcontext() if runs else pytest.raises(UnavailableError, match="First GPU"):
+        start(HERE / "tiny.onnx")
+    assert fake.build.call_count == runs
+
+
+@pytest.mark.parametrize("step", ["building", "loading"])
+def test_a_failure_is_remembered_until_its_record_is_deleted(fake, step):
+    load, build = fake.trt.Runtime().deserialize_cuda_engine, fake.build.side_effect
+    if step == "building":
+        fake.build.side_effect = BplatError("the parser refused")
+    else:
+        fake.trt.Runtime().deserialize_cuda_engine = lambda _: None
+    for earlier in ("", "an earlier start failed.*"):
+        with pytest.raises(UnavailableError, match=f"{earlier}(parser refused|cannot load)"):
+            start(HERE / "tiny.onnx")
+    assert fake.build.call_count == 1
+    fake.trt.Runtime().deserialize_cuda_engine, fake.build.side_effect = load, build
+    next(Path("cache").rglob("*.failed")).unlink()
+    assert start(HERE / "tiny.onnx").backend == "tensorrt"
+
+
+def test_a_build_that_ran_out_of_memory_is_tried_again(fake):
+    fake.build.side_effect = OutOfMemoryError("full")
+    for _ in range(2):
+        with pytest.raises(OutOfMemoryError):
+            start(HERE / "tiny.onnx")
+    assert fake.build.call_count == 2
+
+
+def test_tensorrt_rtx_compiles_its_final_kernels_before_the_self_test(fake):
+    real = pytest.importorskip("tensorrt_rtx")
+    fake.trt.__name__ = "tensorrt_rtx"
+    fake.trt.DynamicShapesKernelSpecializationStrategy = real.DynamicShapesKernelSpecializationStrategy
+    start(HERE / "tiny.onnx")
+    setting = "dynamic_shapes_kernel_specialization_strategy"
+    assert hasattr(real.IRuntimeConfig, setting)
+    assert getattr(fake.engines[-1].create_runtime_config(), setting).name == "EAGER"
 
 
 def test_if_capture_fails_the_engine_runs_without_graphs(fake):

@@ -18,6 +18,7 @@ cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr which, int de
 cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) GIVES(greatest, (*least = 0) - 5)
 const char *cudaGetErrorName(cudaError_t status) { return "cudaErrorNullGpu"; }
 const char *cudaGetErrorString(cudaError_t status) {
+    if (status == cudaErrorNoKernelImageForDevice) return "no kernel image is available for execution on the device";
     return status == cudaErrorMemoryAllocation ? "out of memory" : "a null GPU's error";
 }
 

@@ -48,3 +48,9 @@ def test_an_old_driver_is_named_before_anything_is_built(null_gpu, command):
     done = null_gpu.run("-m", "bplat", *command, NULL_GPU_CUDA_VERSION="12040")
     assert done.returncode == 1
     assert "supports CUDA 12.4" in done.stderr and "r580" in done.stderr and len(done.stderr.splitlines()) == 1
+
+
+def test_tensorrt_rtx_builds_nothing_for_an_h100(null_gpu):
+    pytest.importorskip("tensorrt_rtx")
+    done = null_gpu.run("-m", "bplat", "classify", CAT, "--backend", "tensorrt")
+    assert "do not run on the Null GPU (compute capability 9.0)" in done.stderr and len(done.stderr.splitlines()) == 1

@@ -9,14 +9,14 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from bplat.errors import DeviceFaultError, OutOfMemoryError
+from bplat.errors import DeviceFaultError, OutOfMemoryError, UnavailableError
 from bplat.runtime import choice
 from bplat.runtime.loaded import LoadedModel
 from bplat.runtime.selftest import SelfTestError
 from tests.null_gpu.device import set_status, take_counts
 from tests.pictures import CAT
 
-OUT_OF_MEMORY, ILLEGAL_ADDRESS, CAPTURE_INVALIDATED = 2, 700, 901
+OUT_OF_MEMORY, NO_KERNEL_IMAGE, ILLEGAL_ADDRESS, CAPTURE_INVALIDATED = 2, 209, 700, 901
 
 
 def load(path=None, self_test=lambda backend, card: None, **options):
@@ -35,16 +35,20 @@ def counts_of_one_request(model, images):
 def every_node_is_on_cuda_and_a_request_is_one_graph_launch(path):
     import onnxruntime as ort
 
-    plain_options = ort.SessionOptions
+    plain_options, plain_session, sessions = ort.SessionOptions, ort.InferenceSession, []
+
+    def recorded_session(*arguments, **options):
+        sessions.append(plain_session(*arguments, **options))
+        return sessions[-1]
 
     def recording_options():
         options = plain_options()
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         return options
 
-    with patch.object(ort, "SessionOptions", recording_options):
+    with patch.multiple(ort, SessionOptions=recording_options, InferenceSession=recorded_session):
         model = load(path)
-    assignment = model._backends[True]._session.get_provider_graph_assignment_info()
+    assignment = sessions[-1].get_provider_graph_assignment_info()
     assert {subgraph.ep_name for subgraph in assignment} == {"CUDAExecutionProvider"}
     assert model.device == "cuda:0" and not any("without" in line for line in model.notes)
     for images in (1, 2, 3, 4, 1):
@@ -68,13 +72,15 @@ def it_runs_without_graphs(cause):
 
     if cause == "capture":
         set_status("cudaStreamEndCapture", CAPTURE_INVALIDATED)
-    model = load() if cause == "capture" else load(self_test=wrong_with_graphs)
+    if cause == "version":
+        patch("onnxruntime.__version__", "1.30.2").start()
+    model = load(self_test=wrong_with_graphs) if cause == "self-test" else load()
     assert model.device == "cuda:0" and model.notes[0].startswith("running without CUDA graphs"), model.notes
     counts = counts_of_one_request(model, 1)
     assert counts["launch"] > 100 and counts["cudaGraphLaunch"] == counts["cudaDeviceSynchronize"] == 0
 
 
-@pytest.mark.parametrize("cause", ["capture", "self-test"])
+@pytest.mark.parametrize("cause", ["capture", "self-test", "version"])
 def test_if_cuda_graphs_fail_it_runs_without_them_and_says_so(null_gpu, cause):
     null_gpu.call(it_runs_without_graphs, cause)
 
@@ -84,9 +90,7 @@ def lack_of_memory_is_told_from_a_fault():
     set_status("cudaMalloc", OUT_OF_MEMORY)
     with pytest.raises(OutOfMemoryError):
         load()
-    set_status("cuMemHostAlloc", OUT_OF_MEMORY)
-    with patch("bplat.runtime.tensorrt.library.find_spec", lambda _: None):
-        fallen_back = load(backend="auto", device="auto")
+    fallen_back = load(backend="auto", device="auto")
     assert fallen_back.device == "cpu" and "out of memory" in fallen_back.notes[1]
     set_status("cudaGraphLaunch", ILLEGAL_ADDRESS)
     with pytest.raises(DeviceFaultError):
@@ -95,6 +99,16 @@ def lack_of_memory_is_told_from_a_fault():
 
 def test_lack_of_memory_is_no_device_fault_and_auto_goes_on_to_the_next_backend(null_gpu):
     null_gpu.call(lack_of_memory_is_told_from_a_fault)
+
+
+def a_gpu_that_the_wheel_has_no_code_for_is_named():
+    set_status("cudaGetLastError", NO_KERNEL_IMAGE)
+    with pytest.raises(UnavailableError, match=r"has no code for the Null GPU \(compute capability 9.0\)"):
+        load()
+
+
+def test_a_gpu_that_the_wheel_has_no_code_for_is_named(null_gpu):
+    null_gpu.call(a_gpu_that_the_wheel_has_no_code_for_is_named)
 
 
 def test_a_gpu_that_computes_nothing_is_refused_by_the_self_test(null_gpu):

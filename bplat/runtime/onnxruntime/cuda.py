@@ -1,6 +1,7 @@
 """ONNX Runtime on CUDA."""
 
 import io
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
@@ -12,11 +13,12 @@ import onnxruntime as ort
 from bplat.errors import BplatError, DeviceFaultError, OutOfMemoryError, UnavailableError, first_line
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import BackendOptions, OptimisationError, Outputs, Pixels, buckets_up_to, in_buckets
-from bplat.runtime.gpu import gpu_index, reports_no_memory, require_gpu
+from bplat.runtime.gpu import describe_gpu, gpu_index, reports_no_memory, require_gpu
 from bplat.runtime.graph_outputs import output_widths, served_graph
 from bplat.runtime.onnxruntime.session import CPU, CUDA, open_session
 
 CUDA_GRAPHS = "CUDA graphs"
+SOUND_GRAPHS_FROM = (1, 31)  # before it, a captured GatherND reads its strides from freed host memory
 CURE = "it needs CUDA's and cuDNN's libraries: in bplat's checkout, run pip install '.[cuda]'"
 
 # ONNX Runtime keeps a captured graph only for the thread that captured it, and a capture makes other threads' CUDA
@@ -34,6 +36,14 @@ class _Bucket:
     run_options: ort.RunOptions
 
 
+def _load_cuda_libraries() -> None:
+    try:
+        with redirect_stdout(io.StringIO()):  # it prints each library that it misses, among a command's results
+            ort.preload_dlls()
+    except (RuntimeError, OSError) as error:
+        raise UnavailableError(f"{first_line(error)}; on CUDA {CURE}") from error
+
+
 class CudaSession:
     name = "onnxruntime"
 
@@ -44,13 +54,17 @@ class CudaSession:
         require_gpu(self._index, int((ort.cuda_version or "0").partition(".")[0]))
         if CUDA not in ort.get_available_providers():
             raise UnavailableError("this ONNX Runtime has no CUDA provider: replace onnxruntime with onnxruntime-gpu")
+        if options.optimise and tuple(map(int, ort.__version__.split(".")[:2])) < SOUND_GRAPHS_FROM:
+            raise OptimisationError(
+                CUDA_GRAPHS, f"ONNX Runtime {ort.__version__} replays them wrongly: install 1.31 or later"
+            )
         self.device, self.precision = f"cuda:{self._index}", export.precision
         self.optimisation = CUDA_GRAPHS if options.optimise else None
         self.batch_sizes: Sequence[int] = [export.batch_size] if export.batch_size else buckets_up_to(options.max_batch)
 
+        _load_cuda_libraries()
         try:
-            with redirect_stdout(io.StringIO()):  # it prints each library that it misses, among a command's results
-                ort.preload_dlls()
+            with redirect_stdout(io.StringIO()):
                 self._session = self._open(artifact, options.optimise)
             started = self._session.get_providers()[0] == CUDA  # it falls back to the CPU without an error
             # The largest first, so that the rest reuse its memory.
@@ -99,6 +113,12 @@ class CudaSession:
     def _start_up_error(self, error: Exception) -> BplatError:
         if reports_no_memory(str(error)):
             return OutOfMemoryError(f"ONNX Runtime ran out of memory on {self.device}: lower --max-batch")
+        if "no kernel image" in str(error):  # as with 1.32's wheel on a B200
+            return UnavailableError(
+                f"ONNX Runtime {ort.__version__} has no code for {describe_gpu(self._index)}: "
+                "install the extra `tensorrt`, or serve the checkpoint"
+            )
         if self.optimisation:
             return OptimisationError(CUDA_GRAPHS, first_line(error))
-        return UnavailableError(f"{first_line(error)}; on CUDA {CURE}")
+        lacks_a_library = re.search(r"library|\.so\b|\.dll\b", str(error), re.IGNORECASE)
+        return UnavailableError(first_line(error) + (f"; on CUDA {CURE}" if lacks_a_library else ""))

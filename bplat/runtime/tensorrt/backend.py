@@ -7,6 +7,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from bplat.errors import BplatError, DeviceFaultError, OutOfMemoryError, UnavailableError
+from bplat.files import write_atomically
 from bplat.progress import note, warn
 from bplat.runtime.artifact import REBUILD, Artifact, read_artifact
 from bplat.runtime.backend import BackendOptions, OptimisationError
@@ -16,6 +17,7 @@ from bplat.runtime.tensorrt.cuda_driver import Device
 from bplat.runtime.tensorrt.engine import Engine
 
 BUILD_RECIPE = 2  # part of the cache's key: raise it when the builder's settings change
+NOT_THE_ENGINES_FAULT = (OutOfMemoryError, DeviceFaultError, OptimisationError)
 
 
 def open_backend(artifact: Artifact, options: BackendOptions) -> Engine:
@@ -25,6 +27,7 @@ def open_backend(artifact: Artifact, options: BackendOptions) -> Engine:
         )
     index = gpu_index(options.device)
     gpu, installed = require_gpu(index), library.name_and_version()
+    library.require_support(index)
     if origin := artifact.origin:
         if origin.library != installed:
             raise BplatError(f"{artifact.path} was built with {origin.library}, and this is {installed}: {REBUILD}")
@@ -33,25 +36,36 @@ def open_backend(artifact: Artifact, options: BackendOptions) -> Engine:
         return Engine(artifact, index, options.optimise)
 
     path = builder.cache_path(gpu, f"{artifact.id}-{options.max_batch}-{BUILD_RECIPE}.engine")
+    Device(index)  # makes it the current device, for a build
     with _one_build_at_a_time(path):
         try:
             return Engine(read_artifact(path), index, options.optimise)
-        except (OutOfMemoryError, DeviceFaultError, OptimisationError):
-            raise  # none of them is the engine's fault
+        except NOT_THE_ENGINES_FAULT:
+            raise
         except BplatError:
+            pass  # it is not there yet, or is damaged
+        with _remembering_failure(path.with_suffix(".failed")):
             note(f"building a TensorRT engine for the {gpu}; later starts reuse {path}")
-        engine = _build_and_cache(artifact, path, options.max_batch, gpu, index)
-    return Engine(engine, index, options.optimise)
+            return Engine(_build_and_cache(artifact, path, options.max_batch, gpu), index, options.optimise)
 
 
-def _build_and_cache(graph: Artifact, path: Path, max_batch: int, gpu: str, index: int) -> Artifact:
-    Device(index)  # makes it the current device
+@contextmanager
+def _remembering_failure(record: Path) -> Iterator[None]:
+    """A build takes minutes, so one that fails, or whose engine does not load, is not tried again at every start."""
+    if record.is_file():
+        raise UnavailableError(f"an earlier start failed (to try again, delete {record}): {record.read_text()}")
     try:
-        engine = builder.build_engine(graph, path, max_batch, gpu)
-    except UnavailableError:
+        yield
+    except NOT_THE_ENGINES_FAULT:
         raise
-    except BplatError as error:  # another backend may take a graph that the parser refuses
+    except BplatError as error:  # another backend may take a graph that TensorRT does not
+        with suppress(OSError):
+            write_atomically(record, " ".join(str(error).split()).encode("ascii", "replace"))
         raise UnavailableError(str(error)) from error
+
+
+def _build_and_cache(graph: Artifact, path: Path, max_batch: int, gpu: str) -> Artifact:
+    engine = builder.build_engine(graph, path, max_batch, gpu)
     try:
         builder.save_engine(engine)
     except OSError as error:

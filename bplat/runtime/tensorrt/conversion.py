@@ -30,6 +30,7 @@ def write_engine(onnx: Path, out: Path, max_batch: int = 32, device: str = "auto
     if graph.card.export.precision == "int8":
         warn(INT8_ON_A_GPU)
     if gpu:
+        library.require_support(gpu_index(device))
         Device(gpu_index(device))  # makes it the current device
 
     engine = builder.build_engine(graph, out, max_batch, gpu)

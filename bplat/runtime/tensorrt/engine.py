@@ -50,8 +50,12 @@ class Engine:
         self._workspace = self._gpu.allocate(self._engine.device_memory_size_v2)
         self._config = self._engine.create_runtime_config()
         self._config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
-        if capture and library.is_rtx():  # it compiles kernels at run time, and so captures its graphs itself
-            self._config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+        if library.is_rtx():
+            # It compiles each shape's kernels at run time. Left to itself it would swap them in after the self-test.
+            eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+            self._config.dynamic_shapes_kernel_specialization_strategy = eager
+            if capture:
+                self._config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
 
         self._contexts = {batch: self._context(batch) for batch in self.batch_sizes}
         self._graphs: dict[int, Any] = {}

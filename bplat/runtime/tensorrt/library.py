@@ -7,7 +7,10 @@ from importlib.util import find_spec
 from typing import Any
 
 from bplat.errors import BplatError, OutOfMemoryError, UnavailableError, first_line
-from bplat.runtime.gpu import reports_no_memory
+from bplat.runtime.gpu import compute_capability, describe_gpu, reports_no_memory
+
+OLDEST_GPU = (7, 5)  # compute capabilities
+RTX_GPUS, ALL_RTX_GPUS_FROM = {(8, 0), (8, 6), (8, 9)}, (12, 0)  # those that tensorrt-rtx builds for
 
 _errors: deque[str] = deque(maxlen=8)
 
@@ -29,6 +32,18 @@ def name_and_version() -> str:
 
 def is_rtx() -> bool:
     return bool(tensorrt().__name__ == "tensorrt_rtx")
+
+
+def require_support(index: int) -> None:
+    """tensorrt-rtx would build an engine whatever the GPU, and only then fail to load it."""
+    capability = compute_capability(index)
+    if capability < OLDEST_GPU:
+        raise UnavailableError(f"TensorRT does not support {describe_gpu(index)}")
+    if is_rtx() and capability not in RTX_GPUS and capability < ALL_RTX_GPUS_FROM:
+        raise UnavailableError(
+            f"tensorrt-rtx's engines do not run on {describe_gpu(index)}: "
+            "in bplat's checkout, run pip install '.[tensorrt]'"
+        )
 
 
 @cache
