@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -19,6 +20,7 @@ from bplat.errors import BplatError
 from bplat.progress import track
 from bplat.runtime.backend import Pixels
 from bplat.runtime.graph_outputs import add_outputs
+from bplat.runtime.onnxruntime.rewrite import Rewrite
 from bplat.runtime.onnxruntime.session import open_session
 
 # Their sums of squares overflow in fp16.
@@ -62,7 +64,39 @@ def to_int8(model: onnx.ModelProto, images: Pixels, batch: int | None) -> onnx.M
             reduce_range=True,
             extra_options=settings,
         )
-        return onnx.load(target)
+        quantised = onnx.load(target)
+    _correct_biases(quantised, model, layers, images, batch or 1)
+    return quantised
+
+
+def _correct_biases(
+    quantised: onnx.ModelProto, fp32: onnx.ModelProto, layers: list[str], images: Pixels, batch: int
+) -> None:
+    """A convolution's inputs are far from zero on average, so most of its weights' rounding error is a constant."""
+    convolutions = [n for n in fp32.graph.node if n.name in layers and n.op_type == "Conv" and len(n.input) == 3]
+    if not convolutions:
+        return
+    inputs = list(dict.fromkeys(node.input[0] for node in convolutions))
+    surveys = [[tensor.mean((0, 2, 3)) for tensor in tensors] for tensors in _survey(fp32, inputs, images, batch)]
+    means = {name: np.mean(values, axis=0) for name, values in zip(inputs, zip(*surveys, strict=True), strict=True)}
+    before, after = Rewrite(fp32.graph), Rewrite(quantised.graph)
+    nodes = {node.name: node for node in quantised.graph.node}
+    for original in convolutions:
+        node, weight, bias = nodes[original.name], *(before.constant(original.output[0], place) for place in (1, 2))
+        rounded = after.constant(node.input[1], 0) * after.constant(node.input[1], 1).reshape(-1, 1, 1, 1)
+        by_group = means[original.input[0]].reshape(-1, weight.shape[1])
+        error = ((weight - rounded).sum((2, 3)) * by_group.repeat(len(weight) // len(by_group), 0)).sum(1)
+        node.input[2] = after.add(f"{node.name}.corrected_bias", bias + error)
+    after.drop_unused()
+
+
+def _survey(model: onnx.ModelProto, tensors: list[str], images: Pixels, batch: int) -> Iterator[list[Any]]:
+    """These tensors of the graph, for each of a few images."""
+    exposed = copy.deepcopy(model)
+    add_outputs(exposed, tensors)
+    session = open_session(exposed.SerializeToString(), 1)
+    for image in images[:SURVEYED_IMAGES]:
+        yield session.run(tensors, {"image": image[None].repeat(batch, 0)})
 
 
 def _worth_quantising(model: onnx.ModelProto, images: Pixels, batch: int) -> list[str]:
@@ -73,13 +107,8 @@ def _worth_quantising(model: onnx.ModelProto, images: Pixels, batch: int) -> lis
     if not layers:
         return []
     inputs = list(dict.fromkeys(node.input[0] for node in layers))
-    exposed = copy.deepcopy(model)
-    add_outputs(exposed, inputs)
-    session = open_session(exposed.SerializeToString(), 1)
-
     crests = []
-    for image in images[:SURVEYED_IMAGES]:
-        tensors = session.run(inputs, {"image": image[None].repeat(batch, 0)})
+    for tensors in _survey(model, inputs, images, batch):
         crests.append([abs(tensor).max() / max(np.sqrt(np.square(tensor).mean()), 1e-12) for tensor in tensors])
     is_pooled = [tensor[0].size in tensor.shape[1:] for tensor in tensors]  # one vector for the whole image
     suitable = {

@@ -11,8 +11,10 @@ from bplat.data.samples import digest
 from bplat.data.sources import open_dataset
 from bplat.export.accuracy import check_accuracy
 from bplat.export.checks import Report
+from bplat.export.converters import to_int8
 from bplat.export.exporter import to_graph
 from bplat.export.gpu_rounding import with_rounding
+from bplat.export.graph import Graph
 from bplat.export.parity import ParityGate
 from bplat.export.pictures import Pictures, flat_images, for_reduced_precision
 from bplat.model.checkpoint import seal
@@ -190,3 +192,22 @@ def test_every_backend_and_precision_marks_the_images_that_eager_finds_unfamilia
     expected = np.array([answer.unfamiliar for answer in eager.classify_many(images)])
     assert 0.15 < expected.mean() < 0.85  # so that neither constant answer could pass
     assert (model.unfamiliar(model.run(images)) == expected).mean() >= 0.9
+
+
+def test_a_convolutions_bias_makes_up_for_the_rounding_of_its_weights():
+    torch.manual_seed(0)
+    first, second = torch.randn(16, 3, 1, 1).numpy() / 2000, torch.randn(16, 16, 1, 1).numpy()
+    offsets = np.ones(16, np.float32)
+    graph = Graph()
+    x = graph.op("Conv", graph.transpose(graph.cast("image", np.float32), 0, 3, 1, 2), first, offsets)
+    x = graph.op("Conv", graph.op("Sigmoid", x), second, -second.sum((1, 2, 3)) * np.float32(0.73))
+    graph.op("ReduceMean", x, np.array([2, 3]), keepdims=0, name="logits")
+    fp32, images = graph.model(None, 32, 16), bundled_crops(8, 32)
+
+    expected, found = (
+        open_session(model.SerializeToString(), 1).run(None, {"image": images})[0]
+        for model in (fp32, to_int8(fp32, images, None))
+    )
+    steps = abs(second).max(1, keepdims=True) / 64
+    uncorrected = 0.73 * (np.rint(second / steps) * steps - second).sum((1, 2, 3))
+    assert abs((found - expected).mean(0)).mean() < abs(uncorrected).mean() / 3
