@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 
 from bplat import __version__
-from bplat.serve.http import page, routes
+from bplat.serve.http import explain, page, routes
 from bplat.serve.http.errors import error_reply, in_one_line
 from bplat.serve.http.middleware import Guard, RootPath
 from bplat.serve.oip import routes as oip_routes
@@ -25,6 +25,7 @@ def create_app(service: Service) -> FastAPI:
     security = [Security(HTTPBearer(auto_error=False))] if settings.api_key else []
     app = FastAPI(title="bplat", version=__version__, docs_url=None, redoc_url=None, dependencies=security)
     app.include_router(routes.router)
+    app.include_router(explain.router)
     app.include_router(oip_routes.router)
     app.include_router(page.router)
     app.mount("/page", StaticFiles(directory=page.PAGE))

@@ -11,13 +11,12 @@ from pydantic_core import to_json
 from starlette.responses import Response
 
 from bplat.errors import ImageError
-from bplat.explain.maps import parse_query
 from bplat.progress import printable
 from bplat.runtime.predictions import top_predictions
 from bplat.serve.http import bodies, schemas
 from bplat.serve.http.errors import Refusal, in_one_line
 from bplat.serve.http.exchange import service_of, ticket_of
-from bplat.serve.http.schemas import ClassifyParameters, ExplainParameters, Parameters
+from bplat.serve.http.schemas import ClassifyParameters, Parameters
 from bplat.serve.scheduling.decoder import Decoder, Target
 from bplat.serve.served_model import ImageOutputs, ServedModel
 
@@ -72,7 +71,7 @@ async def classify(request: Request) -> Response:
     asked = await read_request(request, ClassifyParameters)
     image = await asked.decode(asked.model.input)
     (answer,) = await asked.model.infer([image.pixels], asked.deadline)
-    return asked.reply(_classified(answer, asked.model, asked.parameters))
+    return asked.reply(classified(answer, asked.model, asked.parameters))
 
 
 @router.post(
@@ -92,7 +91,7 @@ async def classify_batch(request: Request) -> Response:
             if isinstance(image, ImageError):
                 results.append({"filename": file.filename, "error": str(image)})
             else:
-                results.append({"filename": file.filename} | _classified(next(answers), model, asked.parameters))
+                results.append({"filename": file.filename} | classified(next(answers), model, asked.parameters))
         return asked.reply({"results": results})
 
     return await decoder.slow_threads.call(write_reply)  # it may list every class for hundreds of files
@@ -110,19 +109,6 @@ async def embed(request: Request) -> Response:
     return asked.reply({"embedding": answer.embedding.tolist()})
 
 
-@router.post("/explain", response_model=schemas.Explained, openapi_extra=schemas.one_image(ExplainParameters))
-async def explain(request: Request) -> Response:
-    """Predictions, with one head's clusters and one position's attention. 501 for a model without clusters."""
-    asked = await read_request(request, ExplainParameters)
-    model, parameters = asked.model, asked.parameters
-    point = parse_query(parameters.query)
-    image = await asked.decode(model.input)
-    read_maps = partial(model.explainer.explain, image.pixels, image.view, point, parameters.layer, parameters.head)
-    outputs, maps = await model.explain_thread.call(read_maps)
-    (answer,) = model.answers(outputs)
-    return asked.reply(_classified(answer, model, parameters) | {"maps": maps})
-
-
 def _read_parameters(kind: type[P], query: bytes, fields: dict[str, Any]) -> tuple[P, list[str]]:
     """The parameters, and the names given that are not among them. The query wins over a field of the same name."""
     given = fields | dict(parse_qsl(query.decode(errors="replace"), keep_blank_values=True))
@@ -137,7 +123,7 @@ def _read_parameters(kind: type[P], query: bytes, fields: dict[str, Any]) -> tup
     return parameters, [printable(name[:100]) for name in ignored]
 
 
-def _classified(answer: ImageOutputs, model: ServedModel, parameters: ClassifyParameters) -> dict[str, Any]:
+def classified(answer: ImageOutputs, model: ServedModel, parameters: ClassifyParameters) -> dict[str, Any]:
     predictions = top_predictions(answer.logits, model.card, parameters.top_k, parameters.min_score)
     fields: dict[str, Any] = {"predictions": [vars(prediction) for prediction in predictions]}
     if answer.unfamiliar is not None:
