@@ -1,26 +1,90 @@
 """The route that shows why a picture got its class."""
 
+import math
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
+import numpy as np
 from fastapi import APIRouter, Request
+from PIL import Image
 from starlette.responses import Response
 
+from bplat.explain.evidence import Occlusion
 from bplat.explain.maps import parse_query
+from bplat.images.fit import Box
+from bplat.parallel import batched
 from bplat.serve.http import schemas
-from bplat.serve.http.routes import classified, read_request
+from bplat.serve.http.errors import Refusal
+from bplat.serve.http.exchange import service_of, ticket_of
+from bplat.serve.http.routes import ImageRequest, classified, read_request
 from bplat.serve.http.schemas import ExplainParameters
+from bplat.serve.served_model import ImageInput, ImageOutputs
+
+UNUSED = {"maps": ["label"], "evidence": ["layer", "head", "query"]}  # by view: the other view's parameters
+GPU_PASSES = 16  # at a time
 
 router = APIRouter(responses=schemas.REFUSALS)
 
 
 @router.post("/explain", response_model=schemas.Explained, openapi_extra=schemas.one_image(ExplainParameters))
 async def explain(request: Request) -> Response:
-    """Predictions, with one head's clusters and one position's attention. 501 for a model without clusters."""
+    """Predictions, with `maps` of one head's clusters (501 for a model without any) or with one class's `evidence`."""
     asked = await read_request(request, ExplainParameters)
+    parameters = asked.parameters
+    asked.ignored.extend(name for name in UNUSED[parameters.view] if name in parameters.model_fields_set)
+    return asked.reply(await (_maps(asked) if parameters.view == "maps" else _evidence(asked, request)))
+
+
+async def _maps(asked: ImageRequest[ExplainParameters]) -> dict[str, Any]:
     model, parameters = asked.model, asked.parameters
     point = parse_query(parameters.query)
-    image = await asked.decode(model.input)
+    image = await _decode(asked)
     read_maps = partial(model.explainer.explain, image.pixels, image.view, point, parameters.layer, parameters.head)
     outputs, maps = await model.explain_thread.call(read_maps)
     (answer,) = model.answers(outputs)
-    return asked.reply(classified(answer, model, parameters) | {"maps": maps})
+    return classified(answer, model, parameters) | {"maps": maps}
+
+
+async def _evidence(asked: ImageRequest[ExplainParameters], request: Request) -> dict[str, Any]:
+    model, parameters, service = asked.model, asked.parameters, service_of(request)
+    image = await _decode(asked)
+    pictures = Occlusion(image.pixels, image.view, model.card, parameters.label)
+
+    # A map is let in only while half of the places are free, and takes a quarter at most: the rest are for /classify.
+    places = service.settings.max_pending_images
+    service.limits.images.check(coming=places // 2)
+    ticket_of(request).charge_model(min(len(pictures), places // 4))
+
+    # Each few passes join the back of the queue, so another request never waits for a whole map.
+    at_a_time = model.loaded.concurrency if model.loaded.device == "cpu" else GPU_PASSES
+    answers: list[ImageOutputs] = []
+    for batch in batched(pictures, at_a_time):
+        answers += await model.infer(batch, asked.deadline)
+    evidence = pictures.evidence([answer.logits for answer in answers])
+    return classified(answers[0], model, parameters) | {"evidence": evidence}
+
+
+async def _decode(asked: ImageRequest[ExplainParameters]) -> ImageInput:
+    target, fitted = asked.model.input, asked.parameters.fitted
+    if fitted is None:
+        return await asked.decode(target)
+    view = _parse_box(fitted)
+
+    def as_it_is(image: Image.Image) -> ImageInput:
+        return ImageInput(np.asarray(image), view)
+
+    image = await asked.decode(replace(target, finish=as_it_is))
+    if image.pixels.shape[:2] != (target.size, target.size):
+        raise Refusal(400, f"with fitted, the image must be this model's input, of {target.size} x {target.size}")
+    return image
+
+
+def _parse_box(text: str) -> Box:
+    try:
+        left, top, right, bottom = map(float, text.split(","))
+    except ValueError:
+        left = top = right = bottom = math.nan
+    if not (-math.inf < left < 0.5 < right < math.inf and -math.inf < top < 0.5 < bottom < math.inf):
+        raise Refusal(400, f"fitted must be LEFT,TOP,RIGHT,BOTTOM, as in a reply's view, not {text!r}")
+    return left, top, right, bottom

@@ -1,9 +1,10 @@
 """The parameters, the request forms and the replies, for the OpenAPI document. Routes write their JSON directly."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from bplat.explain.evidence import Evidence
 from bplat.explain.maps import Maps
 from bplat.runtime.predictions import Prediction
 
@@ -20,9 +21,14 @@ class ClassifyParameters(Parameters, frozen=True):
 
 
 class ExplainParameters(ClassifyParameters, frozen=True):
+    view: Literal["maps", "evidence"] = Field("maps", description="Clusters and attention, or what supports a class.")
+    label: str | None = Field(None, description="The class whose evidence is wanted. By default, the best.")
     layer: int | None = Field(None, ge=0, description="By default, three quarters of the way up.")
     head: int = Field(0, ge=0, description="Counts the cluster heads.")
     query: str = Field("0.5,0.5", description="X,Y in fractions of the upright image.")
+    fitted: str | None = Field(
+        None, description="LEFT,TOP,RIGHT,BOTTOM: the image is the model's input, and shows this box of the original."
+    )
 
 
 class Error(BaseModel):
@@ -58,7 +64,8 @@ class BatchClassified(Reply):
 
 
 class Explained(Classified):
-    maps: Maps
+    maps: Maps | None = Field(None, description="Absent with view=evidence.")
+    evidence: Evidence | None = Field(None, description="Only with view=evidence.")
 
 
 FILE = {"type": "string", "format": "binary"}
