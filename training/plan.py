@@ -19,7 +19,7 @@ from bplat.training.recipe import Recipe
 from bplat.training.splits import typical_side
 
 BACKBONE_RATE = 3e-6  # for fine-tuning the default backbone, which a higher rate would wreck
-PUBLISHED_RATE = 1e-4  # for any other published weights
+PUBLISHED_RATE = 2e-4  # for any other published weights
 INHERITED_GRID = 8  # tokens a side
 FROZEN_SETTINGS = ("freeze", "balance", "smoothing", "keep", "model")  # the others are about gradient steps
 
