@@ -1,8 +1,8 @@
 """`bplat train`, as a function."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
@@ -15,6 +15,7 @@ from bplat.data.reading import Reading
 from bplat.errors import BplatError
 from bplat.machine import usable_cores
 from bplat.progress import console
+from bplat.runtime.torch_backend import torch_threads
 from bplat.training.options import Options
 from bplat.training.processes import join
 from bplat.training.recipe import read_overrides
@@ -89,7 +90,11 @@ def train(
     if teacher and Path(teacher).resolve() == folder.model.resolve():
         raise BplatError(f"the student would take the place of its teacher, {teacher}: pass another --out")
 
-    with _threads(threads), join(device) as processes, folder.locked() if processes.leader else nullcontext():
+    if threads is not None and threads < 1:
+        raise BplatError(f"threads must be at least 1, not {threads}")
+    threads = threads or min(torch.get_num_threads(), usable_cores())
+
+    with torch_threads(threads), join(device) as processes, folder.locked() if processes.leader else nullcontext():
         console.quiet = not processes.leader
         if resume:
             saved = folder.load()
@@ -105,15 +110,3 @@ def _default_folder(options: Options) -> Path:
     if options.arch:
         return Path("runs", Path(options.arch.rpartition(":")[2]).resolve().name)
     return Path("runs", options.variant or ("pretrained" if options.pretrained else "n"))
-
-
-@contextmanager
-def _threads(threads: int | None) -> Iterator[None]:
-    if threads is not None and threads < 1:
-        raise BplatError(f"threads must be at least 1, not {threads}")
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads or min(before, usable_cores()))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
