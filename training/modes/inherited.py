@@ -65,22 +65,28 @@ class InheritedBatches(Batches):
 class InheritedObjective(Objective):
     model: Any
     projection: nn.Linear  # from the student's embedding to the parent's, which is a class token that BPLAT lacks
+    embedding_mean: Tensor  # of the parent's embeddings
+    embedding_deviation: Tensor
 
     def __init__(self, setup: Setup) -> None:
         config: Any = setup.model.config
         super().__init__(setup, nn.Linear(config.width, config.width))
         self.streams = Streams(config)
-        self.embedding_norm = nn.BatchNorm1d(config.width, affine=False)  # of the parent's, by fixed statistics
+        self.register_buffer("embedding_mean", torch.zeros(config.width))
+        self.register_buffer("embedding_deviation", torch.ones(config.width))
         self.parent_classifier = nn.Linear(config.width, len(setup.card.classes)).requires_grad_(False)
 
     def loss(self, *batch: Tensor) -> Tensor:
         images, labels, parent_streams, parent_embedding, forcing = batch
         x, errors = self._imitate(images, self.streams.without_position(parent_streams), forcing)
         embedding = self.model.norm(x).mean((1, 2))
-        embedding_error = mse_loss(self.projection(embedding).float(), self.embedding_norm(parent_embedding))
+        embedding_error = mse_loss(self.projection(embedding).float(), self.standardised(parent_embedding))
         imitation = errors.mean() + errors[-1] + EMBEDDING * embedding_error
         targets = self._targets(labels, parent_embedding)
         return cross_entropy(self.model.head(embedding).float(), targets) + self.recipe.map_loss * imitation
+
+    def standardised(self, parent_embedding: Tensor) -> Tensor:
+        return (parent_embedding - self.embedding_mean) / (self.embedding_deviation + 1e-5)
 
     def _imitate(self, images: Tensor, wanted: Tensor, forcing: Tensor) -> tuple[Tensor, Tensor]:
         """The student's last stream, and its error after each sublayer.
@@ -162,8 +168,8 @@ class Inherited(Scratch):
         sample = train.subset(chosen.tolist())
         _install(fit_classifier(parents, sample, recipe)[0], state.parent_classifier)
         _install(fit_classifier(own, sample, recipe)[0], state.model.head)
-        state.embedding_norm.running_var, state.embedding_norm.running_mean = torch.var_mean(parents, 0)
-        regress(state.projection, own, state.embedding_norm(parents), ridge=0.3)
+        state.embedding_deviation, state.embedding_mean = torch.std_mean(parents, 0)
+        regress(state.projection, own, state.standardised(parents), ridge=0.3)
 
 
 def _install(head: Head, layer: nn.Linear) -> None:

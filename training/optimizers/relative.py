@@ -1,7 +1,7 @@
 """Adam for an inherited BPLAT, whose layers differ in scale by orders of magnitude, so that no one rate suits them.
 
 Each step is relative to the size of what its layer gives out. A matrix takes its step along the principal axes of its
-input, as in SOAP. That gains what Muon does at a fifth of the cost, since the axes are found only once.
+input, as in SOAP. The axes are found only once, so a step costs two matrix products.
 """
 
 from typing import Any
