@@ -14,25 +14,18 @@ from bplat.model.checkpoint import build_model, load_checkpoint, seal, serialise
 from bplat.model.pixels import PixelModel
 from bplat.photos import bundled_crops
 from bplat.progress import note, warn
-from bplat.runtime.artifact import Artifact
+from bplat.runtime.artifact import Artifact, read_artifact
+from bplat.runtime.rounding import fp32_self_test_bound
 from bplat.runtime.selftest import check_answers
+
+BUNDLED_SIZE = 32
 
 
 def find_weights(variant: str | None, checkpoint: Path | None, img_size: int | None) -> tuple[nn.Module, Card]:
-    wanted = variant or pretrained.VARIANT
     if checkpoint is None:
-        own, others = Path("runs", wanted, "model.safetensors"), sorted(Path("runs").glob("*/model.safetensors"))
-        if own.exists():
-            checkpoint = own
-        elif variant == pretrained.VARIANT or not (variant or others):
-            checkpoint = pretrained.CHECKPOINT
-        elif others:
-            raise BplatError(f"there is no {own}; pass --checkpoint with one of: {', '.join(map(str, others))}")
-        else:
-            warn(f"there is no {own}: EXPORTING UNTRAINED WEIGHTS, whose answers mean nothing")
-            note(f"to train them first: bplat train --data YOUR_IMAGES --variant {wanted} (or --data cifar10)")
-            return untrained(wanted, img_size or 32)
-        note(f"exporting {'the bundled ' + checkpoint.stem if checkpoint == pretrained.CHECKPOINT else checkpoint}")
+        checkpoint = _default_checkpoint(variant, img_size)
+        if checkpoint is None:
+            return untrained(variant or pretrained.VARIANT, img_size or BUNDLED_SIZE)
 
     model, card = load_tested(checkpoint)
     if variant and family_of(card.architecture).variant != variant:
@@ -42,10 +35,40 @@ def find_weights(variant: str | None, checkpoint: Path | None, img_size: int | N
     return model, card
 
 
+def _default_checkpoint(variant: str | None, img_size: int | None) -> Path | None:
+    """The user's own run comes first. Where another of their runs may be what they meant, they must choose."""
+    wanted = variant or pretrained.VARIANT
+    own, others = Path("runs", wanted, "model.safetensors"), sorted(Path("runs").glob("*/model.safetensors"))
+    if own.exists():
+        note(f"exporting {own}")
+        return own
+    bundled = pretrained.CHECKPOINTS.get(wanted)
+    if wanted != pretrained.VARIANT and img_size not in (None, BUNDLED_SIZE):
+        bundled = None
+    if bundled and variant:
+        others = [] if variant == pretrained.VARIANT else [run for run in others if _may_be(variant, run)]
+    if others:
+        raise BplatError(f"there is no {own}; pass --checkpoint with one of: {', '.join(map(str, others))}")
+    if bundled:
+        note(f"exporting the bundled {bundled.stem}")
+    else:
+        warn(f"there is no {own}: EXPORTING UNTRAINED WEIGHTS, whose answers mean nothing")
+        note(f"to train them first: bplat train --data YOUR_IMAGES --variant {wanted} --pretrained")
+    return bundled
+
+
+def _may_be(variant: str, checkpoint: Path) -> bool:
+    try:
+        return family_of(read_artifact(checkpoint).card.architecture).variant == variant
+    except BplatError:
+        return True
+
+
 def load_tested(checkpoint: Path) -> tuple[nn.Module, Card]:
     """The gate's reference, which like any other model must pass the self-test first."""
     model, card = load_checkpoint(checkpoint)
-    check_answers(PixelModel(model, card).logits, card, "fp32", 4, "in torch on cpu")
+    bound = fp32_self_test_bound(model, card)
+    check_answers(PixelModel(model, card).logits, card, "fp32", 4, "in torch on cpu", bound)
     return model, card
 
 

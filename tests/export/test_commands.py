@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,9 +9,10 @@ import torch
 
 from bplat import Classifier, pretrained
 from bplat.export import static_clusters
+from bplat.export.weights import find_weights
 from bplat.model.checkpoint import save_checkpoint
 from tests.models import TINY, lively
-from tests.pictures import ROOT
+from tests.pictures import CAT, ROOT
 
 
 def test_the_script_exports_untrained_weights_with_a_loud_warning():
@@ -20,6 +22,20 @@ def test_the_script_exports_untrained_weights_with_a_loud_warning():
     assert "UNTRAINED" in done.stderr and "bplat train --data YOUR_IMAGES --variant t" in done.stderr
     assert "untrained weights are checked on 32 images" in done.stdout
     assert not Classifier("bplat-t-untrained.onnx", backend="onnxruntime").card.trained
+
+
+def test_the_bundled_s_is_exported_and_knows_a_cat(cli):
+    Path("runs/mine").mkdir(parents=True)
+    shutil.copy(pretrained.CHECKPOINT, "runs/mine/model.safetensors")  # an n, so not what was asked for
+    outcome = cli("export", "--variant", "s", "--images", 32, "--threads", 1)
+    assert outcome.code == 0, outcome.out + outcome.err
+    assert "the bundled bplat-s-cifar10" in outcome.err and "warning" not in outcome.err
+    assert Classifier("bplat-s-cifar10.onnx", device="cpu").classify(CAT)[0].label == "cat"
+
+
+def test_another_size_of_s_gives_untrained_weights():
+    _, card = find_weights("s", None, 16)
+    assert (card.trained, card.size) == (False, 16)
 
 
 def test_a_failed_export_leaves_no_file_and_spares_the_earlier_one(cli, monkeypatch):
