@@ -8,13 +8,15 @@ from starlette.responses import JSONResponse, Response
 
 from bplat import __version__
 from bplat.errors import ImageError
+from bplat.families import family_of
 from bplat.serve.http import schemas
 from bplat.serve.http.errors import Refusal, error_reply
 from bplat.serve.http.exchange import service_of, ticket_of
 from bplat.serve.oip import codec
 from bplat.serve.served_model import ServedModel
 
-router = APIRouter(tags=["Open Inference Protocol"], responses={"default": {"model": schemas.Error}})
+router = APIRouter(responses={"default": {"model": schemas.Error}})
+protocol = APIRouter(tags=["Open Inference Protocol"])
 
 EXTENSIONS = ["binary_tensor_data", "classification", "model_configuration"]
 EXAMPLE = {"inputs": [{"name": "image", "datatype": "BYTES", "shape": [1], "data": ["<base64>"]}]}
@@ -29,54 +31,54 @@ PLATFORMS = {
 TRITON_TYPES = {"UINT8": "TYPE_UINT8", "FP32": "TYPE_FP32", "BYTES": "TYPE_STRING"}
 
 
-@router.get("/v2/health/live")
+@protocol.get("/v2/health/live")
 async def live() -> dict[str, bool]:
     return {"live": True}
 
 
-@router.get("/v2/health/ready")
+@protocol.get("/v2/health/ready")
 async def ready(request: Request) -> Response:
     return JSONResponse({"ready": True}) if service_of(request).ready else error_reply(503, "shutting down")
 
 
-@router.get("/v2")
+@protocol.get("/v2")
 async def server_metadata() -> dict[str, Any]:
     return {"name": "bplat", "version": __version__, "extensions": EXTENSIONS}
 
 
-@router.get("/model", tags=["default"])
+@router.get("/model")
 async def one_model(request: Request, model: str | None = None) -> dict[str, Any]:
     """The metadata of the named model, or of the default one."""
     return _metadata(service_of(request).model(model or None))
 
 
-@router.get("/models", tags=["default"])
+@router.get("/models")
 async def all_models(request: Request) -> list[dict[str, Any]]:
     """What /model gives, for each model. The first is the default."""
     return [_metadata(model) for model in service_of(request).models.values()]
 
 
-@router.get("/v2/models/{name}")
-@router.get("/v2/models/{name}/versions/{version}", include_in_schema=False)
+@protocol.get("/v2/models/{name}")
+@protocol.get("/v2/models/{name}/versions/{version}", include_in_schema=False)
 async def model_metadata(request: Request, name: str) -> dict[str, Any]:
     return _metadata(_addressed(request, name))
 
 
-@router.get("/v2/models/{name}/config")
-@router.get("/v2/models/{name}/versions/{version}/config", include_in_schema=False)
+@protocol.get("/v2/models/{name}/config")
+@protocol.get("/v2/models/{name}/versions/{version}/config", include_in_schema=False)
 async def model_config(request: Request, name: str) -> dict[str, Any]:
     return _triton_config(_addressed(request, name), service_of(request).settings.files_per_request)
 
 
-@router.get("/v2/models/{name}/ready")
-@router.get("/v2/models/{name}/versions/{version}/ready", include_in_schema=False)
+@protocol.get("/v2/models/{name}/ready")
+@protocol.get("/v2/models/{name}/versions/{version}/ready", include_in_schema=False)
 async def model_ready(request: Request, name: str) -> Response:
     _addressed(request, name)
     return JSONResponse({"name": name, "ready": True}) if service_of(request).ready else await ready(request)
 
 
-@router.post("/v2/models/{name}/infer", openapi_extra=INFER_BODY)
-@router.post("/v2/models/{name}/versions/{version}/infer", include_in_schema=False)
+@protocol.post("/v2/models/{name}/infer", openapi_extra=INFER_BODY)
+@protocol.post("/v2/models/{name}/versions/{version}/infer", include_in_schema=False)
 async def infer(request: Request, name: str) -> Response:
     """`image` is UINT8 pixels or BYTES of encoded files. The outputs are `logits` (the default), `label`, `score`."""
     service, ticket = service_of(request), ticket_of(request)
@@ -108,6 +110,9 @@ async def infer(request: Request, name: str) -> Response:
     return Response(text + binary, headers={codec.HEADER_LENGTH: str(len(text))}, media_type="application/octet-stream")
 
 
+router.include_router(protocol)
+
+
 def _addressed(request: Request, name: str) -> ServedModel:
     model, version = service_of(request).model(name), request.path_params.get("version", "1")
     if version not in ("1", model.card.version):  # Triton's clients often ask for version 1
@@ -137,7 +142,25 @@ def _metadata(model: ServedModel) -> dict[str, Any]:
             "embeddings": loaded.has_embeddings,
         },
         "classes": card.classes,
+        "lacks": _lacks(model),
     }
+
+
+def _lacks(model: ServedModel) -> dict[str, str]:
+    """What the model cannot give, and why."""
+    card, loaded, lacks = model.card, model.loaded, {}
+    if not family_of(card.architecture).has_clusters(card.arguments):
+        lacks["clusters"] = f"Only BPLAT's cluster heads form clusters, and this {card.architecture} has none."
+    elif not loaded.has_clusters:
+        lacks["clusters"] = "An engine does not expose its clusters. Serve the ONNX file that it was built from."
+    if not card.familiarity:
+        lacks["unfamiliar"] = (
+            "Training gave this model no check for unfamiliar pictures. It leaves the check out if the validation set "
+            "is too small, or if the check misses most unrelated pictures, as is usual without --pretrained."
+        )
+    elif not loaded.has_embeddings:
+        lacks["unfamiliar"] = "This file gives no embeddings to tell unfamiliar pictures by. Export it again."
+    return lacks
 
 
 def _triton_config(model: ServedModel, max_images: int) -> dict[str, Any]:
