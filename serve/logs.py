@@ -1,30 +1,87 @@
-"""One JSON object a line, on standard error."""
+"""One JSON object a line, on standard error. A thread writes them, so a log that nobody reads holds nothing up."""
 
+import atexit
 import faulthandler
 import json
 import logging
 import os
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
 from bplat.progress import send_notes_to
+from bplat.serve.monitoring.backlog import Backlog
 
 STDOUT, STDERR = 1, 2
+MAX_WAITING_LINES = 4096  # in each process; later ones are dropped
+WRITE_BYTES = 4096  # a pipe takes this much in one piece, so workers' lines do not mix
+STRAY_LINE_CHARACTERS = 8192
 
-_descriptor = STDERR
+Entry = tuple[float, str, str, dict[str, object]]  # the time, the level, the message and the other fields
+
 common_fields: dict[str, object] = {}  # on every line of this process
+_descriptor = STDERR
+_backlog: Backlog[Entry]
+_count_dropped: Callable[[int], None] | None = None
+_encode = json.JSONEncoder(default=str).encode
 
 
 def log(message: str, level: str = "info", **fields: object) -> None:
-    """Written in one call, so that workers' lines do not mix. The logging module would cost more than the write."""
-    time = datetime.now(UTC).isoformat(timespec="milliseconds")
-    line = json.dumps({"time": time, "level": level, "message": message, **common_fields, **fields})
-    with suppress(OSError):  # a log that nobody reads must not fail the requests
-        os.write(_descriptor, f"{line}\n".encode())
+    if not _backlog.put((time.time(), level, message, fields)) and _count_dropped:
+        _count_dropped(1)
+
+
+def flush_log() -> None:
+    """Before the process ends. A stuck log is given up, so that a last traceback cannot wait on it either."""
+    if not _backlog.flush():
+        with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+            for descriptor in (_descriptor, STDERR):
+                os.dup2(nowhere.fileno(), descriptor)
+        _start_backlog()
+
+
+def count_dropped_lines_with(count: Callable[[int], None]) -> None:
+    global _count_dropped
+    _count_dropped = count
+
+
+def _start_backlog() -> None:
+    global _backlog
+    _backlog = Backlog(_write_entries, MAX_WAITING_LINES)
+
+
+def _write_entries(entries: list[Entry]) -> None:
+    piece = bytearray()
+    for seconds, level, message, fields in entries:
+        when = datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
+        line = _encode({"time": when, "level": level, "message": message, **common_fields, **fields}).encode() + b"\n"
+        if len(piece) + len(line) > WRITE_BYTES:
+            _write_out(piece)
+        piece += line
+    _write_out(piece)
+
+
+def _write_out(piece: bytearray) -> None:
+    """Leaves `piece` empty."""
+    while piece:
+        try:
+            del piece[: os.write(_descriptor, piece)]
+        except BlockingIOError:  # whoever started the service made the pipe non-blocking
+            time.sleep(0.01)
+        except OSError:  # the reader has gone, or the disk is full
+            if _count_dropped:
+                _count_dropped(piece.count(b"\n"))
+            piece.clear()
+
+
+_start_backlog()
+atexit.register(flush_log)
+if hasattr(os, "register_at_fork"):  # a worker has no copy of the thread, and must not repeat the supervisor's lines
+    os.register_at_fork(after_in_child=_start_backlog)
 
 
 class _Handler(logging.Handler):
@@ -65,10 +122,11 @@ def stray_output_as_json() -> Iterator[None]:
         for stream, original in originals.items():
             os.dup2(original, stream)
         reader.join(1)  # it ends at once, unless a library's subprocess still holds the pipe
+        flush_log()
 
 
 def _log_lines(source: int) -> None:
     with os.fdopen(source, errors="replace") as lines:
-        for line in lines:
+        while line := lines.readline(STRAY_LINE_CHARACTERS):
             if text := line.strip():
                 log(text, "warning", source="library")
