@@ -51,6 +51,9 @@ class Settings:
     public_metrics: bool = False
     cors_origin: tuple[str, ...] = ()
     access_log: bool = True
+    keep_unsure: Path | None = None
+    unsure_below: float = 0.9
+    keep_unsure_mib: float = 1024
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[\w.~:@+/-]*", self.root_path, re.ASCII) or "//" in self.root_path:
@@ -59,6 +62,10 @@ class Settings:
             raise BplatError("an API key must be printable ASCII, with no spaces, and not empty")
         if self.max_body_mib > self.max_pending_mib:
             raise BplatError("--max-body-mib is above --max-pending-mib, so the largest bodies could never get in")
+        if not 0 <= self.unsure_below <= 1:
+            raise BplatError(f"--unsure-below is a score from 0 to 1, not {self.unsure_below:g}")
+        if not self.keep_unsure_mib > 0:
+            raise BplatError(f"--keep-unsure-mib must be above 0, not {self.keep_unsure_mib:g}")
 
     @property
     def files_per_request(self) -> int:
