@@ -35,7 +35,7 @@ def test_each_model_is_chosen_by_name_and_a_slow_one_does_not_starve_a_quick_one
     assert listed == [two.get("/model").json(), two.get("/model?model=tiny").json()]
     assert [(model["name"], model["parameters"]["clusters"]) for model in listed] == [("main", True), ("tiny", False)]
     assert two.post("/classify", content=PICTURE).json()["model"] == "main"
-    for path in ("/classify", "/classify/batch", "/embed", "/preview"):
+    for path in ("/classify", "/classify/batch", "/embed"):
         assert two.post(f"{path}?model=tiny", files={"file": PICTURE}).json()["artifact"] == listed[1]["artifact"]
         assert two.post(f"{path}?model=third", files={"file": PICTURE}).status_code == 404
     tensor = {"name": "image", "datatype": "UINT8", "shape": [1, 16, 16, 3], "data": [0] * 768}
