@@ -103,8 +103,8 @@ class Ticket:
         if len(self._service.names) > 1:
             index = self._service.names.index(self.model.name)
             for quota in (self._limits.images, self._limits.bytes):
-                amount = self._charged[quota.used]
-                self._charge(quota.used_by_model[index], amount)
+                amount, by_model = self._charged[quota.used], quota.used_by_model[index]
+                self._charge(by_model, amount - self._charged[by_model])  # a route may call this twice
                 quota.check_model(index, amount)
 
     def replying(self) -> None:
