@@ -1,6 +1,7 @@
 """Any ordinary image file as a person sees it: upright, 8-bit sRGB, transparency laid on white."""
 
 import io
+from contextlib import suppress
 from typing import Any
 
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -9,7 +10,7 @@ from bplat.errors import BplatError, ImageError, ImageTooLargeError
 from bplat.images import gif, jpeg, netpbm, png, tiff
 from bplat.images.colour import in_srgb, on_white
 from bplat.images.depth import eight_bit
-from bplat.images.formats import accepted_formats, decoding_error, unopened_error
+from bplat.images.formats import accepted_formats, decoding_error, raise_if_ours, unopened_error
 from bplat.images.memory import memory_needed
 
 __all__ = ["MAX_PIXELS", "as_seen", "memory_needed", "open_image"]
@@ -38,13 +39,11 @@ def open_image(data: bytes, size: int, max_pixels: int = MAX_PIXELS) -> Image.Im
     if data.startswith(gif.SIGNATURE):
         data = gif.without_disposal(data)
     try:
-        image = Image.open(io.BytesIO(data), formats=accepted_formats())
+        image = _open(data)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise _too_large(max_pixels) from None
     except UnidentifiedImageError:
         raise unopened_error(data) from None
-    except MemoryError:
-        raise
     except Exception as error:  # each of Pillow's plug-ins fails in its own way
         raise decoding_error(error) from error
 
@@ -76,10 +75,17 @@ def as_seen(image: Image.Image, size: int) -> Image.Image:
             image = image.reduce(factor)
         image = in_srgb(image, profile)
         return image.transpose(UPRIGHT[orientation]) if orientation in UPRIGHT else image
-    except (BplatError, MemoryError):
+    except BplatError:
         raise
     except Exception as error:
         raise decoding_error(error) from error
+
+
+def _open(data: bytes) -> Image.Image:
+    if data.startswith(jpeg.SIGNATURE):
+        with suppress(SyntaxError):
+            return jpeg.PlainJpeg(io.BytesIO(data))
+    return Image.open(io.BytesIO(data), formats=accepted_formats())
 
 
 def _load(image: Any) -> Image.Image:
@@ -96,5 +102,6 @@ def _orientation(image: Image.Image) -> int:
         return 1
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # viewers show a picture whose EXIF block is damaged
+    except Exception as error:  # viewers show a picture whose EXIF block is damaged
+        raise_if_ours(error)
         return 1

@@ -6,11 +6,10 @@ from PIL import Image
 
 from bplat.card import Resize
 from bplat.images.decode import as_seen, open_image
+from bplat.images.resize import Box, resized
 
 CROP_SHARE = 0.875  # of the shorter side, as in ImageNet evaluation
 PADDING = (124, 116, 104)  # the mean colour, which normalises to zero
-
-Box = tuple[float, float, float, float]
 
 
 def to_input(source: bytes | Image.Image, size: int, resize: Resize) -> NDArray[np.uint8]:
@@ -20,14 +19,15 @@ def to_input(source: bytes | Image.Image, size: int, resize: Resize) -> NDArray[
 
 
 def fit(image: Image.Image, size: int, resize: Resize) -> NDArray[np.uint8]:
-    left, top, right, bottom = field_of_view(image.width, image.height, resize)
+    width, height = image.size
+    left, top, right, bottom = field_of_view(width, height, resize)
     if resize != "pad":
-        box = (left * image.width, top * image.height, right * image.width, bottom * image.height)
-        return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC, box))
-    width, height = max(1, round(size / (right - left))), max(1, round(size / (bottom - top)))
-    canvas = Image.new("RGB", (size, size), PADDING)
-    canvas.paste(image.resize((width, height), Image.Resampling.BICUBIC), ((size - width) // 2, (size - height) // 2))
-    return np.asarray(canvas)
+        return resized(image, size, size, (left * width, top * height, right * width, bottom * height))
+    columns, rows = max(1, round(size / (right - left))), max(1, round(size / (bottom - top)))
+    x, y = (size - columns) // 2, (size - rows) // 2
+    canvas = np.full((size, size, 3), PADDING, np.uint8)
+    canvas[y : y + rows, x : x + columns] = resized(image, columns, rows, (0, 0, width, height))
+    return canvas
 
 
 def field_of_view(width: int, height: int, resize: Resize) -> Box:

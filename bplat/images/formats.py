@@ -2,7 +2,10 @@
 
 import re
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
+
+from PIL import Image
 
 from bplat.errors import ImageError, ImageTooLargeError, UnsupportedImageError, first_line
 from bplat.images import gif, jpeg, tiff
@@ -18,7 +21,13 @@ NOT_IMPLEMENTED = re.compile("unsupported|not (yet )?supported|unknown raw mode|
 
 @cache
 def accepted_formats() -> list[str]:
-    """Naming them keeps out the rest, such as EPS, which Pillow would hand to Ghostscript."""
+    """Naming them keeps out the rest, such as EPS, which Pillow would hand to Ghostscript.
+
+    Their plug-ins are imported here. Pillow would wait for the first file, and give up for good if it then failed.
+    """
+    Image.preinit()
+    for plugin in ("Mpo", "WebP", "Avif"):
+        import_module(f"PIL.{plugin}ImagePlugin")
     formats = ["JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM"]
     if find_spec("pillow_heif"):  # training clusters often lack it
         import pillow_heif
@@ -41,7 +50,17 @@ def unopened_error(data: bytes) -> ImageError:
     return UnsupportedImageError(f"not an image in an accepted format ({ACCEPTED})")
 
 
+def raise_if_ours(error: Exception) -> None:
+    """A lack of memory, descriptors or a module is this process's failure, and says nothing of the picture."""
+    from_the_system = isinstance(error, OSError) and isinstance(error.errno, int)  # Pillow's own have no number
+    if from_the_system or isinstance(error, MemoryError | ImportError):
+        raise error
+    if str(error).startswith("out of memory"):  # as Pillow's decoders say it
+        raise MemoryError(first_line(error)) from error
+
+
 def decoding_error(error: Exception) -> ImageError:
+    raise_if_ours(error)
     cause = first_line(error)
     if NOT_IMPLEMENTED.search(cause):
         return UnsupportedImageError(f"unsupported kind of image: {cause}")

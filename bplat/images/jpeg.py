@@ -2,9 +2,10 @@
 
 import io
 import re
+import struct
 from typing import Any
 
-from PIL import Image
+from PIL import Image, ImageFile, JpegImagePlugin
 
 from bplat.errors import ImageError
 
@@ -13,6 +14,36 @@ SIGNATURE = b"\xff\xd8\xff"
 START_OF_SCAN, END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"  # compressed data never holds a marker
 FRAME_MARKERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 FILLERS = (b"\x00" * 32, b"\xb6\x6d\xdb\x55" * 8)  # two continuations of a file, which decode differently
+BASELINE_FRAME = 0xC0
+PLAIN_MARKERS = {0xC4, 0xDB, 0xDD, 0xE0, 0xFE}  # the two kinds of table, the restart interval, JFIF, a comment
+MAX_PLAIN_SEGMENTS = 16
+
+
+class PlainJpeg(JpegImagePlugin.JpegImageFile):
+    """A baseline colour JPEG with no metadata, as most programs write. Any other file raises SyntaxError.
+
+    Pillow unpacks every table in Python, though only libjpeg uses them. For a small file that is worth skipping.
+    """
+
+    def _open(self) -> None:
+        data, at = self.fp.getvalue(), 2  # type: ignore[union-attr]
+        for _ in range(MAX_PLAIN_SEGMENTS):
+            prefix, marker, length = struct.unpack_from(">BBH", data, at)
+            if prefix != 0xFF or at + 2 + length > len(data):
+                break
+            if marker == BASELINE_FRAME:
+                bits, height, width, self.layers = struct.unpack_from(">BHHB", data, at + 4)
+                if (bits, self.layers) != (8, 3):
+                    break
+                self._size, self._mode = (width, height), "RGB"
+            elif marker == START_OF_SCAN[1]:
+                self.fp.seek(at + 2 + length)  # type: ignore[union-attr]
+                self.tile = [ImageFile._Tile("jpeg", (0, 0, *self.size), 0, ("RGB", ""))]
+                return
+            elif marker not in PLAIN_MARKERS:
+                break
+            at += 2 + length
+        raise SyntaxError("not a plain JPEG")
 
 
 def prepare(image: Any, data: bytes, side: int) -> None:

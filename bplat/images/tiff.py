@@ -32,7 +32,7 @@ def load(image: Any) -> Image.Image:
     try:
         image.load()
     except OSError as error:
-        if image.info["compression"] in RARE_COMPRESSIONS:
+        if error.errno is None and image.info["compression"] in RARE_COMPRESSIONS:
             raise UnsupportedImageError(f"unsupported TIFF compression: {image.info['compression']}") from error
         raise
     return image

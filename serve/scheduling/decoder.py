@@ -16,6 +16,8 @@ from prometheus_client import Histogram
 
 from bplat.errors import ImageError, ImageTooLargeError
 from bplat.images.decode import as_seen, memory_needed, open_image
+from bplat.images.formats import accepted_formats
+from bplat.images.resize import kernel
 from bplat.serve.scheduling.batcher import Threads
 from bplat.serve.scheduling.limits import Budget
 from bplat.serve.settings import MIB
@@ -54,6 +56,9 @@ class Decoder:
         self._budget, self._max_pixels = budget, max_pixels
         self._quick_threads = Threads(threads, QUICK_BATCH)
         self.slow_threads = Threads(max(2, threads))
+        # These load libraries, which takes descriptors that a busy server may lack.
+        accepted_formats()
+        kernel()
 
     async def decode(self, contents: Sequence[bytes], target: Target[T], deadline: float) -> list[T | ImageError]:
         """For each file's content, what `target` makes of it, or what is wrong with it."""
