@@ -1,14 +1,17 @@
 """Where files go, and how they get there whole."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from bplat.errors import BplatError
 
 PARTIAL = ".partial-"
+LOCK = ".writer.lock"
 
 
 @contextmanager
@@ -18,8 +21,8 @@ def replacing(path: Path) -> Iterator[Path]:
         raise BplatError(f"cannot write {path}: it is a folder")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=path.parent) as folder:
-            scratch = Path(folder, path.name)
+        with _scratch_folder(path.parent) as folder:
+            scratch = folder / path.name
             yield scratch
             with scratch.open("rb+") as file:
                 os.fsync(file.fileno())
@@ -41,3 +44,30 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("BPLAT_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "bplat")
+
+
+@contextmanager
+def _scratch_folder(parent: Path) -> Iterator[Path]:
+    """Locked while it is in use. The system releases the lock of a killed process, so others can clear up after it."""
+    from filelock import FileLock  # here, as it is slow to import and most commands write nothing
+
+    _remove_abandoned_scratch(parent.absolute())
+    with ExitStack() as stack:
+        folder = Path(tempfile.mkdtemp(prefix=PARTIAL, dir=parent))
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        with suppress(OSError, NotImplementedError):  # where files cannot be locked, nobody can clear up either
+            stack.enter_context(FileLock(folder / LOCK))
+        yield folder
+
+
+@cache  # once is enough, and the folder may hold very many files
+def _remove_abandoned_scratch(parent: Path) -> None:
+    from filelock import FileLock
+
+    for folder in parent.glob(PARTIAL + "?" * 8):  # as mkdtemp names them
+        with suppress(OSError, NotImplementedError):  # it is in use, or is not ours to remove
+            # One that holds nothing yet may belong to a writer that is about to lock it.
+            if not folder.is_symlink() and any(entry.name != LOCK for entry in folder.iterdir()):
+                with FileLock(folder / LOCK, blocking=False):
+                    pass
+                shutil.rmtree(folder)
