@@ -1,5 +1,7 @@
 """Every failure as {"error": ...} under the fitting status."""
 
+import errno
+import os
 import traceback
 from collections.abc import Iterable
 
@@ -48,6 +50,9 @@ def reply_to(error: Exception, request_id: str) -> JSONResponse:
     if isinstance(error, OutOfMemoryError | MemoryError):
         log("out of memory", "error", request_id=request_id, cause=str(error))
         return error_reply(503, "the service ran out of memory for this request: try again shortly")
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+        log("the system refused a resource", "error", request_id=request_id, cause=str(error))
+        return error_reply(503, f"the service is at a system limit ({os.strerror(error.errno)}): try again shortly")
     for kind, status in STATUSES.items():
         if isinstance(error, kind):
             return error_reply(status, str(error))

@@ -4,15 +4,14 @@ import asyncio
 import os
 import signal
 import socket
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
-import httptools
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from bplat.serve.http.app import create_app
+from bplat.serve.http.connections import Connections, HttpProtocol
 from bplat.serve.http.exchange import DISCARD_SECONDS
 from bplat.serve.logs import log
 from bplat.serve.service import Service
@@ -44,9 +43,10 @@ def log_ready(listener: socket.socket, **fields: object) -> None:
 class Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
         settings = service.settings
+        self.connections = Connections(settings.upload_seconds)
         config = uvicorn.Config(
             create_app(service),
-            http=HttpProtocol,
+            http=partial(HttpProtocol, self.connections),  # type: ignore[arg-type]
             ws="none",
             log_config=None,
             access_log=False,
@@ -110,29 +110,3 @@ class Server(uvicorn.Server):
         task = asyncio.create_task(self.reload())
         self._reloads.add(task)
         task.add_done_callback(self._reloads.discard)
-
-
-class HttpProtocol(HttpToolsProtocol):
-    """Uvicorn's HTTP/1.1, made to ignore an offer to upgrade, which Java's HttpClient and `curl --http2` send.
-
-    The parser stops after such a request's headers, and the body would be lost. Uvicorn's two hooks for WebSockets are
-    called at that point, and here they parse the request again.
-    """
-
-    def data_received(self, data: bytes) -> None:
-        self._received = data
-        super().data_received(data)
-        self._received = b""
-
-    def _should_upgrade(self) -> bool:
-        return any(name == b"upgrade" for name, _ in self.headers)
-
-    def handle_websocket_upgrade(self) -> None:
-        stopped = sys.exception()
-        assert isinstance(stopped, httptools.HttpParserUpgrade)
-        rest = self._received[stopped.args[0] :]
-        lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())]
-        lines += [name + b": " + value for name, value in self.headers if name != b"upgrade"]
-        self.parser = httptools.HttpRequestParser(self)
-        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn sets it
-        self.data_received(b"\r\n".join([*lines, b"", rest]))

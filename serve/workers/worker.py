@@ -14,13 +14,16 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from bplat.errors import BplatError, first_line
-from bplat.serve.http.server import HttpProtocol, Server, describe
+from bplat.serve.http.connections import HttpProtocol
+from bplat.serve.http.server import Server, describe
 from bplat.serve.logs import common_fields, log, stray_output_as_json
 from bplat.serve.scheduling.limits import Limits, SharedCounter
 from bplat.serve.service import Service
 from bplat.serve.settings import ModelSource, Settings
 from bplat.serve.signals import handle_start_up_signals, load_interruptibly
 from bplat.serve.workers.memory import WorkerLimit, free_gpu_memory, worker_limit
+
+ADOPTIONS_AT_ONCE = 8  # so that old connections are closed as fast as new ones take their descriptors
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class WorkerReport:
     limit: WorkerLimit | None  # if this worker measured it
 
 
-def run_worker(plan: WorkerPlan, connections: socket.socket, reports: Connection) -> int:
+def run_worker(plan: WorkerPlan, channel: socket.socket, reports: Connection) -> int:
     """Returns the exit status. If the models do not load, the exception is the only report."""
     handle_start_up_signals()
     SharedCounter.worker = plan.index
@@ -59,7 +62,7 @@ def run_worker(plan: WorkerPlan, connections: socket.socket, reports: Connection
                 log("the worker failed to start", "error", traceback=traceback.format_exc())
             reports.send(BplatError(str(error) if isinstance(error, BplatError) else first_line(error)))
             return 1
-        server = _WorkerServer(service, connections, reports, limit)
+        server = _WorkerServer(service, channel, reports, limit)
         server.run([])
     return server.exit_status
 
@@ -87,16 +90,16 @@ def _end_with_supervisor(folder: Path) -> None:
 
 class _WorkerServer(Server):
     def __init__(
-        self, service: Service, connections: socket.socket, reports: Connection, limit: WorkerLimit | None
+        self, service: Service, channel: socket.socket, reports: Connection, limit: WorkerLimit | None
     ) -> None:
         super().__init__(service)
-        self._connections, self._reports, self._limit = connections, reports, limit
+        self._channel, self._reports, self._limit = channel, reports, limit
         self._adopting: set[asyncio.Task[object]] = set()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        self._connections.setblocking(False)
-        asyncio.get_running_loop().add_reader(self._connections, self._adopt_connections)
+        self._channel.setblocking(False)
+        asyncio.get_running_loop().add_reader(self._channel, self._adopt_connections)
         self._report()
 
     async def reload(self) -> None:
@@ -109,7 +112,7 @@ class _WorkerServer(Server):
     def stop(self) -> None:
         super().stop()
         with suppress(OSError):
-            self._connections.shutdown(socket.SHUT_RD)  # what was sent still arrives; the rest goes to other workers
+            self._channel.shutdown(socket.SHUT_RD)  # what was sent still arrives; the rest goes to other workers
 
     def _report(self) -> None:
         artifacts = {name: model.loaded.artifact_id for name, model in self.service.models.items()}
@@ -117,14 +120,16 @@ class _WorkerServer(Server):
 
     def _adopt_connections(self) -> None:
         loop = asyncio.get_running_loop()
-        protocol = partial(HttpProtocol, self.config, self.server_state, self.lifespan.state)
+        protocol = partial(HttpProtocol, self.connections, self.config, self.server_state, self.lifespan.state)
         with suppress(BlockingIOError):
-            while True:
-                message, descriptors, _, _ = socket.recv_fds(self._connections, 1, 1)
+            for _ in range(ADOPTIONS_AT_ONCE):
+                message, descriptors, _, _ = socket.recv_fds(self._channel, 1, 1)
                 if not message:  # the supervisor's way to say "stop"
-                    loop.remove_reader(self._connections)
+                    loop.remove_reader(self._channel)
                     return self.stop()
-                for descriptor in descriptors:  # none if this process may open no more files
+                if not descriptors:
+                    self.connections.warn_of_crowding()
+                for descriptor in descriptors:
                     connection = socket.socket(fileno=descriptor)
                     connection.set_inheritable(False)
                     task = loop.create_task(loop.connect_accepted_socket(protocol, connection))
