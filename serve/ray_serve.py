@@ -12,6 +12,7 @@ from bplat.errors import BplatError
 from bplat.serve.http.app import create_app
 from bplat.serve.http.errors import in_one_line
 from bplat.serve.logs import log_as_json
+from bplat.serve.monitoring.unsure import check_folder
 from bplat.serve.service import Service
 from bplat.serve.settings import Settings, parse_models, split_models
 
@@ -43,6 +44,7 @@ def application(arguments: dict[str, Any]) -> serve.Application:
 
     def build() -> FastAPI:
         log_as_json()
+        check_folder(settings)
         services.append(Service(settings))
         return create_app(services[0])
 

@@ -16,7 +16,7 @@ from bplat.explain.maps import Explainer
 from bplat.images.fit import Box, field_of_view, fit
 from bplat.runtime.backend import Logits, Outputs, Pixels
 from bplat.runtime.loaded import LoadedModel
-from bplat.serve.metrics import Metrics, ModelMetrics
+from bplat.serve.monitoring.metrics import Metrics, ModelMetrics
 from bplat.serve.scheduling.batcher import Batcher, Threads
 from bplat.serve.scheduling.decoder import Target
 from bplat.serve.scheduling.limits import Limits
@@ -43,7 +43,7 @@ class ServedModel:
 
     def __init__(self, loaded: LoadedModel, name: str, max_batch: int, limits: Limits, metrics: Metrics) -> None:
         self.loaded, self.card, self.name = loaded, loaded.card, name
-        self.metrics = ModelMetrics(metrics, name)
+        self.metrics = ModelMetrics(metrics, name, self.card.classes)
         self.input = Target(self.card.size, partial(_to_input, self.card), self.metrics.decode)
         self.explainer, self.explain_thread = Explainer(loaded), Threads(1)
         self.identity: dict[str, Any] = {"model": name, "version": self.card.version, "artifact": loaded.artifact_id}

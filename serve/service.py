@@ -4,13 +4,13 @@ import asyncio
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 from bplat.errors import BplatError, DeviceFaultError
 from bplat.machine import release_freed_memory, usable_cores
 from bplat.runtime.loaded import LoadedModel
 from bplat.serve.logs import log
-from bplat.serve.metrics import Metrics
+from bplat.serve.monitoring.metrics import Metrics
+from bplat.serve.monitoring.unsure import UnsureFolder
 from bplat.serve.scheduling.decoder import Decoder
 from bplat.serve.scheduling.limits import Limits
 from bplat.serve.served_model import ServedModel
@@ -26,12 +26,13 @@ class Service:
         self,
         settings: Settings,
         limits: Limits | None = None,
-        metrics_folder: Path | None = None,
+        metrics: Metrics | None = None,
         log_notes: bool = True,
     ) -> None:
-        """A worker is given the limits and the folder that it shares with the others."""
+        """A worker is given the limits and the metrics that it shares with the others."""
         self.settings, self.limits = settings, limits or Limits(settings)
-        self.metrics = Metrics(self.limits, metrics_folder)
+        self.metrics = metrics or Metrics(self.limits)
+        self.unsure = UnsureFolder(settings, self.metrics)
         self.threads = settings.threads or usable_cores()
         self.decoder = Decoder(self.limits.decoding, round(settings.max_megapixels * 1e6), self.threads)
         self.draining = self.faulted = False

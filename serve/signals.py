@@ -4,7 +4,9 @@ import os
 import signal
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import NoReturn, TypeVar
+
+from bplat.serve.logs import flush_log
 
 T = TypeVar("T")
 
@@ -15,11 +17,17 @@ postponed: set[int] = set()  # signals that came during start-up, for the server
 
 def handle_start_up_signals() -> None:
     """SIGTERM and Ctrl-C end the process at once, and SIGHUP is postponed."""
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # as a container's first process it would be ignored
-    signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
+    signal.signal(signal.SIGTERM, lambda *_: exit_at_once(0))  # as a container's first process it would be ignored
+    signal.signal(signal.SIGINT, lambda *_: exit_at_once(INTERRUPTED))
     if os.name == "posix":
         signal.signal(signal.SIGHUP, lambda number, _: postponed.add(number))
         signal.pthread_sigmask(signal.SIG_SETMASK, [])  # a worker is forked with them blocked
+
+
+def exit_at_once(status: int) -> NoReturn:
+    """An ordinary exit would wait for a thread that builds an engine, or hangs in CUDA."""
+    flush_log()
+    os._exit(status)
 
 
 def load_interruptibly(load: Callable[[], T]) -> T:

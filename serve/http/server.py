@@ -16,7 +16,7 @@ from bplat.serve.http.exchange import DISCARD_SECONDS
 from bplat.serve.logs import log
 from bplat.serve.service import Service
 from bplat.serve.settings import Settings
-from bplat.serve.signals import postponed
+from bplat.serve.signals import exit_at_once, postponed
 
 DEVICE_FAULT = 3  # the exit status
 FIRST_BYTES_SECONDS = 0.1  # at shutdown, for a connection that was just accepted to show that it is not idle
@@ -72,8 +72,9 @@ class Server(uvicorn.Server):
             server.close()
         await asyncio.sleep(FIRST_BYTES_SECONDS)
         await super().shutdown(sockets)
+        self.service.unsure.flush()
         if self._reloads or self.service.faulted or self.force_exit:
-            os._exit(self.exit_status)  # Python would wait for the thread that builds an engine, or hangs in CUDA
+            exit_at_once(self.exit_status)
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:

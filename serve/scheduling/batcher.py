@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from bplat.serve.metrics import ModelMetrics
+from bplat.serve.monitoring.metrics import ModelMetrics
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -8,13 +8,11 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
-
-from prometheus_client.multiprocess import mark_process_dead
 
 from bplat.errors import BplatError
 from bplat.machine import usable_cores
 from bplat.serve.logs import log
+from bplat.serve.monitoring.metrics import Metrics
 from bplat.serve.scheduling.limits import Limits
 from bplat.serve.settings import Settings
 from bplat.serve.workers.worker import WorkerPlan, WorkerReport, run_worker
@@ -85,12 +83,11 @@ class WorkerProcess:
 class Pool:
     """The first starts alone: it builds any engine, finds any mistake once, and shows how many fit in memory."""
 
-    def __init__(
-        self, settings: Settings, count: int, limits: Limits, folder: Path, close_listener: Callable[[], None]
-    ) -> None:
+    def __init__(self, settings: Settings, count: int, limits: Limits, close_listener: Callable[[], None]) -> None:
         self.count, self.living = count, list[WorkerProcess]()
         self.started = False  # whether all that could start have been ready
-        self._settings, self._limits, self._folder, self._close_listener = settings, limits, folder, close_listener
+        self._settings, self._close_listener = settings, close_listener
+        self._limits, self._metrics = limits, Metrics(limits, workers=count)
         self._due = {0: 0.0}  # when to start each missing worker, on time.monotonic's clock
         self._first_is_ready = False
         self._retry_seconds = 1
@@ -100,7 +97,7 @@ class Pool:
             del self._due[index]
             threads = max(1, (self._settings.threads or usable_cores()) // self.count)
             settings = replace(self._settings, threads=threads)
-            plan = WorkerPlan(index, settings, self._limits, self._folder, first=not self._first_is_ready)
+            plan = WorkerPlan(index, settings, self._limits, self._metrics, first=not self._first_is_ready)
             self.living.append(WorkerProcess(plan, [self._close_listener, *(other.close for other in self.living)]))
 
     def send_signal(self, number: int) -> None:
@@ -127,7 +124,7 @@ class Pool:
         worker.close()
         self.living.remove(worker)
         self._limits.forget(worker.index)
-        mark_process_dead(worker.process.pid, str(self._folder))
+        self._metrics.forget(worker.index)
         return worker.process.exitcode or 0
 
     def replace(self, worker: WorkerProcess, status: int) -> None:

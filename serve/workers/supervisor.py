@@ -1,15 +1,16 @@
-"""The parent of the workers. It owns the port and the signals, has one thread, and never loads a model."""
+"""The parent of the workers. It owns the port and the signals, and never loads a model."""
 
 import gc
 import math
 import os
 import signal
 import socket
+import sys
 import tempfile
 import time
 from collections.abc import Sequence
 from multiprocessing.connection import wait
-from pathlib import Path
+from typing import BinaryIO
 
 from bplat.serve.http.server import DEVICE_FAULT, grace_seconds, log_ready
 from bplat.serve.logs import log
@@ -18,7 +19,7 @@ from bplat.serve.settings import Settings
 from bplat.serve.signals import INTERRUPTED
 from bplat.serve.workers.pool import SIGNALS, Pool, WorkerProcess
 
-SHARED_MEMORY = "/dev/shm"  # writable even in a container whose root is read-only
+FLUSH_SECONDS = 3  # for a worker that has answered its last request to write what it still holds
 TICK_SECONDS = 0.1  # the longest that a signal, or a worker that is due, waits
 RETRY_SECONDS = 0.005  # for a connection that no worker could take
 BACKLOG = 2048
@@ -28,14 +29,15 @@ ACCEPTS_AT_ONCE = 256  # so that a flood of connections cannot hold up a signal
 def supervise(settings: Settings, count: int, listener: socket.socket) -> int:
     """Returns the exit status."""
     gc.freeze()  # a collection in a worker would write to, and so copy, every page of what is imported
-    place = SHARED_MEMORY if os.access(SHARED_MEMORY, os.W_OK) else None
-    with (
-        tempfile.TemporaryDirectory(prefix="bplat-", dir=place) as folder,
-        Path(folder, "decode.lock").open("wb") as lock_file,
-    ):
+    with _nameless_file() as lock_file:
         acceptor = _Acceptor(listener)
-        pool = Pool(settings, count, Limits(settings, count, lock_file.fileno()), Path(folder), acceptor.close)
+        pool = Pool(settings, count, Limits(settings, count, lock_file.fileno()), acceptor.close)
         return _Supervisor(settings, pool, acceptor).run()
+
+
+def _nameless_file() -> BinaryIO:
+    """On Linux it needs no folder: a container may have none that can be written to."""
+    return os.fdopen(os.memfd_create("bplat"), "wb") if sys.platform == "linux" else tempfile.TemporaryFile()
 
 
 class _Supervisor:
@@ -122,7 +124,7 @@ class _Supervisor:
 
     def _stop(self) -> None:
         self._ending, self._stop_at = True, math.inf
-        self._kill_at = min(self._kill_at, time.monotonic() + grace_seconds(self._settings) + 1)
+        self._kill_at = min(self._kill_at, time.monotonic() + grace_seconds(self._settings) + FLUSH_SECONDS)
         self._acceptor.deal(self._pool.living, BACKLOG)
         self._acceptor.close()
         for worker in self._pool.living:

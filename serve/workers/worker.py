@@ -3,7 +3,6 @@
 import asyncio
 import multiprocessing
 import os
-import shutil
 import socket
 import threading
 import traceback
@@ -11,16 +10,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 from bplat.errors import BplatError, first_line
 from bplat.serve.http.connections import HttpProtocol
 from bplat.serve.http.server import Server, describe
 from bplat.serve.logs import common_fields, log, stray_output_as_json
+from bplat.serve.monitoring.metrics import Metrics
 from bplat.serve.scheduling.limits import Limits, SharedCounter
 from bplat.serve.service import Service
 from bplat.serve.settings import ModelSource, Settings
-from bplat.serve.signals import handle_start_up_signals, load_interruptibly
+from bplat.serve.signals import exit_at_once, handle_start_up_signals, load_interruptibly
 from bplat.serve.workers.memory import WorkerLimit, free_gpu_memory, worker_limit
 
 ADOPTIONS_AT_ONCE = 8  # so that old connections are closed as fast as new ones take their descriptors
@@ -31,7 +30,7 @@ class WorkerPlan:
     index: int
     settings: Settings
     limits: Limits
-    folder: Path  # for the metrics
+    metrics: Metrics
     first: bool  # the one that tells the user about the models, and measures the memory
 
 
@@ -49,8 +48,9 @@ def run_worker(plan: WorkerPlan, channel: socket.socket, reports: Connection) ->
     """Returns the exit status. If the models do not load, the exception is the only report."""
     handle_start_up_signals()
     SharedCounter.worker = plan.index
+    plan.metrics.start_worker(plan.index)
     common_fields.update(worker=plan.index, pid=os.getpid())
-    threading.Thread(target=_end_with_supervisor, args=[plan.folder], name="supervisor watch", daemon=True).start()
+    threading.Thread(target=_end_with_supervisor, name="supervisor watch", daemon=True).start()
     with stray_output_as_json():
         try:
             service, limit = load_interruptibly(lambda: _load(plan))
@@ -72,7 +72,7 @@ def _load(plan: WorkerPlan) -> tuple[Service, WorkerLimit | None]:
     settings = plan.settings
     measuring = plan.first and settings.workers is None
     free_before = free_gpu_memory(settings.device) if measuring else None
-    service = Service(settings, plan.limits, plan.folder, log_notes=plan.first)
+    service = Service(settings, plan.limits, plan.metrics, log_notes=plan.first)
     if not measuring:
         return service, None
     if free_before is None or all(source.device == "cpu" for source in service.sources):
@@ -80,12 +80,11 @@ def _load(plan: WorkerPlan) -> tuple[Service, WorkerLimit | None]:
     return service, worker_limit((free_before, free_gpu_memory(settings.device) or 0))
 
 
-def _end_with_supervisor(folder: Path) -> None:
+def _end_with_supervisor() -> None:
     supervisor = multiprocessing.parent_process()
     assert supervisor
     supervisor.join()
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(1)
+    exit_at_once(1)
 
 
 class _WorkerServer(Server):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from bplat.serve.metrics import Metrics, ModelMetrics
+from bplat.serve.monitoring.metrics import Metrics, ModelMetrics
 from bplat.serve.scheduling import batcher
 from bplat.serve.scheduling.limits import Limits
 from bplat.serve.settings import Settings

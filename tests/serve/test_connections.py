@@ -1,7 +1,6 @@
 """Connections that send nothing, or never enough, and more of them than the process may open. Linux only."""
 
 import http.client
-import os
 import resource
 import select
 import socket
@@ -80,19 +79,19 @@ def test_silent_connections_give_way_to_callers_and_busy_ones_to_nobody(workers)
         assert upload.recv(12) == b"HTTP/1.1 200"
 
 
-def test_with_no_descriptor_left_a_good_image_is_not_blamed():
-    def post():
-        connection.request("POST", "/classify", PICTURE)
+def test_with_no_descriptor_left_an_image_is_answered_and_what_needs_one_gets_503():
+    def ask(*request):
+        connection.request(*request)
         reply = connection.getresponse()
         return reply.status, reply.read()
 
     with serving("--threads", 1) as server, closing(http.client.HTTPConnection(*server.address)) as connection:
-        connection.request("GET", "/v2/health/live")
-        connection.getresponse().read()
+        ask("GET", "/v2/health/live")
         soft, hard = resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE)
         resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (3, hard))
-        status, body = post()  # the first image makes Pillow import its plug-ins
-        assert status == 503 and os.sep.encode() not in body
+        assert ask("POST", "/classify", PICTURE)[0] == 200
+        status, body = ask("GET", "/page/sample.jpg")
+        assert status == 503 and b"/" not in body
         assert "Too many open files" in server.logged("refused a resource")["cause"]
         resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (soft, hard))
-        assert post()[0] == 200
+        assert ask("GET", "/page/sample.jpg")[0] == 200
