@@ -69,8 +69,9 @@ class LoadedModel:
             self.concurrency = self._threads
             one_core = replace(options, device="cpu", threads=1, callers=self._threads)
             shared = open_checked(artifact, self.backend, one_core, [])
-            if self._seconds_per_image(shared) < ALL_CORES_FROM:
-                alone = shared
+        self.seconds_per_image = self._time_one_image(shared) if concurrent else 0.0  # the batcher's first guess
+        if self.seconds_per_image < ALL_CORES_FROM:
+            alone = shared
         self.notes += self._description(bundled=source is None)
 
         self._backends: dict[bool, Backend] = {True: alone, False: shared}  # by whether the batch runs alone
@@ -123,7 +124,7 @@ class LoadedModel:
         if not self._backends:
             raise BplatError(f"{self.card.name} has been closed")
 
-    def _seconds_per_image(self, backend: Backend) -> float:
+    def _time_one_image(self, backend: Backend) -> float:
         blank = np.zeros((1, self.card.size, self.card.size, 3), np.uint8)
         return min(timeit.repeat(lambda: backend.run(blank), number=1, repeat=3))
 
