@@ -12,9 +12,8 @@ from bplat.errors import BplatError
 from bplat.serve.http.app import create_app
 from bplat.serve.http.errors import in_one_line
 from bplat.serve.logs import log_as_json
-from bplat.serve.monitoring.unsure import check_folder
 from bplat.serve.service import Service
-from bplat.serve.settings import Settings, parse_models, split_models
+from bplat.serve.settings import Settings, check_folder, parse_models, split_models
 
 SCALING = {"replicas": 1, "max_replicas": 0, "cpus": 1, "gpus": 0}
 SETTINGS = {setting.name for setting in fields(Settings)} - {"models"} | {"model", "name"}

@@ -1,8 +1,10 @@
 """Everything that an operator can set. `bplat serve` has a flag and an environment variable for each."""
 
+import errno
 import os
 import re
 import shlex
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -70,6 +72,19 @@ class Settings:
     @property
     def files_per_request(self) -> int:
         return min(self.max_files, self.max_pending_images)
+
+
+def check_folder(settings: Settings) -> None:
+    """Once, at start-up, where a wrong --keep-unsure can be told to the user. A full disk is no reason not to serve."""
+    if not (folder := settings.keep_unsure):
+        return
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+            raise BplatError(f"--keep-unsure cannot write to {folder}: {cause}") from error
 
 
 def parse_port(text: str) -> int:

@@ -2,15 +2,16 @@
 
 import os
 import sys
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Context, Option
 
 from bplat.cli.options import Backend, Device
 from bplat.errors import BplatError
-from bplat.serve.settings import Settings, parse_models, parse_port, parse_workers, split_models
+from bplat.serve.settings import Settings, check_folder, parse_models, parse_port, parse_workers, split_models
 
-LIMITS = "Limits"
+LIMITS, UNSURE = "Limits", "Unsure pictures"
 
 
 def serve(
@@ -73,6 +74,20 @@ def serve(
     public_metrics: Annotated[bool, Option("--public-metrics", help="Serve /metrics without a key.")] = False,
     cors_origin: Annotated[list[str] | None, Option(help="Allow pages from this origin. May be repeated.")] = None,
     access_log: Annotated[bool, Option(help="Log each request.")] = True,
+    keep_unsure: Annotated[
+        str | None,
+        Option(
+            metavar="FOLDER",
+            help="Store callers' pictures that score low or are unfamiliar, in a subfolder named for the guess.",
+            rich_help_panel=UNSURE,
+        ),
+    ] = None,
+    unsure_below: Annotated[
+        float, Option(help="The score under which a picture is kept.", rich_help_panel=UNSURE)
+    ] = Settings.unsure_below,
+    keep_unsure_mib: Annotated[
+        float, Option(help="The folder's size; past it, no more are kept.", rich_help_panel=UNSURE)
+    ] = Settings.keep_unsure_mib,
 ) -> None:
     """Serve POST /classify. Each flag is also an environment variable, BPLAT_<FLAG>."""
     from bplat.serve.launch import serve as run
@@ -80,6 +95,8 @@ def serve(
 
     if not api_key and "BPLAT_API_KEY" in os.environ:  # most likely a secret that failed to arrive
         raise BplatError("BPLAT_API_KEY is set but empty: give it a key, or unset it to serve without one")
+    if keep_unsure == "":  # most likely a shell variable that was not set
+        raise BplatError("--keep-unsure needs a folder")
     models = list(model or ())
     source = context.get_parameter_source("model")
     if source and source.name == "ENVIRONMENT":  # Typer has split it at every space
@@ -90,9 +107,12 @@ def serve(
         "port": parse_port(port),
         "api_key": tuple(api_key or ()),
         "cors_origin": tuple(cors_origin or ()),
+        "keep_unsure": keep_unsure and Path(keep_unsure),
     }
     del values["model"], values["name"]
+    settings = Settings(**values)
+    check_folder(settings)
     try:
-        sys.exit(run(Settings(**values)))
+        sys.exit(run(settings))
     finally:
         flush_log()  # before an error's line, which must come last

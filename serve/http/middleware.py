@@ -16,7 +16,7 @@ from bplat.serve.http.errors import Refusal, reply_to
 from bplat.serve.http.exchange import SCOPE_KEY, Exchange
 from bplat.serve.http.routes import classify
 from bplat.serve.logs import log
-from bplat.serve.metrics import NO_MODEL
+from bplat.serve.monitoring.metrics import NO_MODEL
 from bplat.serve.service import Service
 from bplat.serve.ticket import admit
 

@@ -1,7 +1,8 @@
 """The routes that take image files. In each the picture goes one way: body, decoder, batcher, model, reply."""
 
+import math
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, Generic, TypeVar
 from urllib.parse import parse_qsl
 
@@ -12,7 +13,8 @@ from starlette.responses import Response
 
 from bplat.errors import ImageError
 from bplat.progress import printable
-from bplat.runtime.predictions import top_predictions
+from bplat.runtime.backend import Pixels
+from bplat.runtime.predictions import Prediction, top_predictions
 from bplat.serve.http import bodies, schemas
 from bplat.serve.http.errors import Refusal, in_one_line
 from bplat.serve.http.exchange import service_of, ticket_of
@@ -24,12 +26,14 @@ P = TypeVar("P", bound=Parameters)
 T = TypeVar("T")
 
 MAX_IGNORED = 64  # names listed in a reply
+ANSWER_KEY = "bplat.answer"  # in a request's scope: what the access log says of the answer
 
 router = APIRouter(responses=schemas.REFUSALS)
 
 
 @dataclass(frozen=True, slots=True)
 class ImageRequest(Generic[P]):
+    request: Request
     files: list[bodies.Upload]
     parameters: P
     ignored: list[str]
@@ -43,6 +47,12 @@ class ImageRequest(Generic[P]):
         if isinstance(image, ImageError):
             raise image
         return image
+
+    def answer(self: "ImageRequest[ClassifyParameters]", outputs: ImageOutputs, file: int = 0) -> dict[str, Any]:
+        """The reply's fields for one of the files, whose answer is recorded."""
+        ranked = top_predictions(outputs.logits, self.model.card, self.parameters.top_k)
+        record_answer(self.request, self.model, self.files[file].data, ranked[0], outputs, alone=len(self.files) == 1)
+        return _fields(ranked, outputs, self.parameters)
 
     def reply(self, fields: dict[str, Any]) -> Response:
         content = self.model.identity | fields
@@ -62,7 +72,7 @@ async def read_request(request: Request, kind: type[P], several: bool = False) -
     parameters, ignored = _read_parameters(kind, request.scope["query_string"], form.fields)
     model = ticket.use_model(parameters.model)
     ticket.charge_model(len(form.files))
-    return ImageRequest(form.files, parameters, ignored, service.decoder, model, ticket.deadline)
+    return ImageRequest(request, form.files, parameters, ignored, service.decoder, model, ticket.deadline)
 
 
 @router.post("/classify", response_model=schemas.Classified, openapi_extra=schemas.one_image(ClassifyParameters))
@@ -71,7 +81,7 @@ async def classify(request: Request) -> Response:
     asked = await read_request(request, ClassifyParameters)
     image = await asked.decode(asked.model.input)
     (answer,) = await asked.model.infer([image.pixels], asked.deadline)
-    return asked.reply(classified(answer, asked.model, asked.parameters))
+    return asked.reply(asked.answer(answer))
 
 
 @router.post(
@@ -87,11 +97,11 @@ async def classify_batch(request: Request) -> Response:
 
     def write_reply() -> Response:
         results = []
-        for file, image in zip(asked.files, images, strict=True):
+        for number, (file, image) in enumerate(zip(asked.files, images, strict=True)):
             if isinstance(image, ImageError):
                 results.append({"filename": file.filename, "error": str(image)})
             else:
-                results.append({"filename": file.filename} | classified(next(answers), model, asked.parameters))
+                results.append({"filename": file.filename} | asked.answer(next(answers), number))
         return asked.reply({"results": results})
 
     return await decoder.slow_threads.call(write_reply)  # it may list every class for hundreds of files
@@ -111,6 +121,8 @@ async def embed(request: Request) -> Response:
 
 def _read_parameters(kind: type[P], query: bytes, fields: dict[str, Any]) -> tuple[P, list[str]]:
     """The parameters, and the names given that are not among them. The query wins over a field of the same name."""
+    if not query and not fields:
+        return _defaults(kind), []
     given = fields | dict(parse_qsl(query.decode(errors="replace"), keep_blank_values=True))
     known = kind.__pydantic_fields__
     # As text, so that JSON follows the query's rules: true is not the number 1.
@@ -123,9 +135,31 @@ def _read_parameters(kind: type[P], query: bytes, fields: dict[str, Any]) -> tup
     return parameters, [printable(name[:100]) for name in ignored]
 
 
+@cache
+def _defaults(kind: type[Parameters]) -> Any:
+    return kind.model_validate({})
+
+
 def classified(answer: ImageOutputs, model: ServedModel, parameters: ClassifyParameters) -> dict[str, Any]:
-    predictions = top_predictions(answer.logits, model.card, parameters.top_k, parameters.min_score)
-    fields: dict[str, Any] = {"predictions": [vars(prediction) for prediction in predictions]}
+    """A reply's fields, for an answer that is not to be recorded."""
+    return _fields(top_predictions(answer.logits, model.card, parameters.top_k), answer, parameters)
+
+
+def record_answer(
+    request: Request, model: ServedModel, original: bytes | Pixels, best: Prediction, outputs: ImageOutputs, alone: bool
+) -> None:
+    """Count it, keep the picture if the model is unsure, and log it if the picture is `alone` in its request."""
+    score = 0.0 if math.isnan(best.score) else best.score  # or the histogram's sum would be lost for good
+    model.metrics.count_answer(best.index, score, outputs.unfamiliar)
+    service_of(request).unsure.offer(model.name, original, best.label, score, outputs.unfamiliar)
+    if alone:
+        request.scope[ANSWER_KEY] = logged = {"label": best.label, "score": score}
+        if outputs.unfamiliar is not None:
+            logged["unfamiliar"] = outputs.unfamiliar
+
+
+def _fields(ranked: list[Prediction], answer: ImageOutputs, parameters: ClassifyParameters) -> dict[str, Any]:
+    fields: dict[str, Any] = {"predictions": [vars(each) for each in ranked if not each.score < parameters.min_score]}
     if answer.unfamiliar is not None:
         fields["unfamiliar"] = answer.unfamiliar
     return fields

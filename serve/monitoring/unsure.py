@@ -3,7 +3,6 @@
 A file is named for its content, so a repeat is recognised in whichever subfolder it has been moved to.
 """
 
-import errno
 import hashlib
 import io
 import math
@@ -20,9 +19,7 @@ from filelock import FileLock
 from PIL import Image
 
 from bplat.data.files import CLUTTER
-from bplat.errors import BplatError
 from bplat.runtime.backend import Pixels
-from bplat.runtime.predictions import Prediction
 from bplat.serve.logs import log
 from bplat.serve.monitoring.backlog import Backlog
 from bplat.serve.monitoring.metrics import Metrics
@@ -63,13 +60,16 @@ class UnsureFolder:
         self._settings, self._metrics = settings, metrics
         self._backlog = Backlog[_Picture](self._save_all, WAITING_BYTES)
         self._warned: dict[str, float] = {}  # when, for each result
+        bounds = settings.unsure_below, settings.keep_unsure_mib
+        if not settings.keep_unsure and bounds != (Settings.unsure_below, Settings.keep_unsure_mib):
+            log("--unsure-below and --keep-unsure-mib do nothing without --keep-unsure FOLDER", "warning")
 
-    def offer(self, model: str, original: bytes | Pixels, best: Prediction, unfamiliar: bool | None) -> None:
+    def offer(self, model: str, original: bytes | Pixels, label: str, score: float, unfamiliar: bool | None) -> None:
         """Never waits for the disk."""
-        if self._settings.keep_unsure and (unfamiliar or best.score < self._settings.unsure_below):
+        if self._settings.keep_unsure and (unfamiliar or score < self._settings.unsure_below):
             # Pixels are a view of the whole request's.
             content = original if isinstance(original, bytes) else original.copy()
-            if not self._backlog.put(_Picture(model, best.label, content), _on_disk(memoryview(content).nbytes)):
+            if not self._backlog.put(_Picture(model, label, content), _on_disk(memoryview(content).nbytes)):
                 self._count(model, "busy", "the disk is not keeping up")
 
     def flush(self) -> None:
@@ -163,19 +163,6 @@ class _Index:
 
     def _header(self) -> bytes:
         return self.HEADER.pack(self._since, self._until, self.used)
-
-
-def check_folder(settings: Settings) -> None:
-    """At start-up, where a wrong path can still be told to whoever typed it. A full disk is no reason not to serve."""
-    if not (root := settings.keep_unsure):
-        return
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        (root / ".lock").touch()
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
-            raise BplatError(f"--keep-unsure cannot write to {root}: {cause}") from error
 
 
 def folder_name(label: str) -> str:

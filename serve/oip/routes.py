@@ -9,9 +9,11 @@ from starlette.responses import JSONResponse, Response
 from bplat import __version__
 from bplat.errors import ImageError
 from bplat.families import family_of
+from bplat.runtime.predictions import top_predictions
 from bplat.serve.http import schemas
 from bplat.serve.http.errors import Refusal, error_reply
 from bplat.serve.http.exchange import service_of, ticket_of
+from bplat.serve.http.routes import record_answer
 from bplat.serve.oip import codec
 from bplat.serve.served_model import ServedModel
 
@@ -100,11 +102,18 @@ async def infer(request: Request, name: str) -> Response:
             images.append(image.pixels)
     else:
         images = list(given)
-    rows = [answer.logits for answer in await model.infer(images, ticket.deadline)]
+    answers = await model.infer(images, ticket.deadline)
 
     parameters = {key: value for key, value in model.identity.items() if key in ("artifact", "trained")}
     head = {"model_name": model.name, "model_version": model.card.version, "parameters": parameters}
-    text, binary = await service.decoder.slow_threads.call(lambda: codec.write_reply(head, asked, rows, model.card))
+
+    def write_reply() -> tuple[bytes, bytes]:
+        for original, answer in zip(given, answers, strict=True):
+            (best,) = top_predictions(answer.logits, model.card, 1)
+            record_answer(request, model, original, best, answer, alone=len(answers) == 1)
+        return codec.write_reply(head, asked, [answer.logits for answer in answers], model.card)
+
+    text, binary = await service.decoder.slow_threads.call(write_reply)
     if not binary:
         return Response(text, media_type="application/json")
     return Response(text + binary, headers={codec.HEADER_LENGTH: str(len(text))}, media_type="application/octet-stream")

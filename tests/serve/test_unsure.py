@@ -1,0 +1,173 @@
+"""The folder of unsure pictures. test_answers.py has it behind a real server."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from filelock import FileLock
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from bplat.data.files import is_image_name
+from bplat.data.sources import open_dataset, unlabelled_samples
+from bplat.errors import BplatError
+from bplat.images.formats import accepted_formats
+from bplat.serve.monitoring.metrics import Metrics
+from bplat.serve.monitoring.unsure import UnsureFolder, folder_name
+from bplat.serve.scheduling.limits import Limits
+from bplat.serve.settings import MIB, Settings, check_folder
+from tests.pictures import drawn_png, encode
+from tests.serve.process import until
+from tests.serve.test_metrics import samples
+
+KEPT = Path("kept")
+
+
+class Keeper:
+    """What one worker has."""
+
+    def __init__(self, **flags):
+        chosen = Settings(keep_unsure=KEPT.absolute(), **flags)
+        self.metrics, self.offered = Metrics(Limits(chosen)), 0
+        self.folder = UnsureFolder(chosen, self.metrics)
+
+    def offer(self, content, label="cat"):
+        self.folder.offer("m", content, label, 0.5, None)
+        self.offered += 1
+
+    def results(self):
+        def all_counted():
+            found = samples(self.metrics.exposition().decode(), "bplat_unsure_total")
+            return sum(found.values()) == self.offered and {key[2][1]: count for key, count in found.items()}
+
+        return until(all_counted)
+
+
+def pictures():
+    return sorted(KEPT.glob("*/*"))
+
+
+def test_a_picture_is_kept_if_it_scores_under_the_bound_or_is_unfamiliar():
+    keeper = Keeper(unsure_below=0.7)
+    cases = {"sure": (0.7, False), "cannot tell": (0.7, None), "low": (0.69, None), "unfamiliar": (1, True)}
+    for seed, (label, (score, unfamiliar)) in enumerate(cases.items()):
+        keeper.folder.offer("m", drawn_png(seed), label, score, unfamiliar)
+    keeper.offered = 2
+    assert keeper.results() == {"saved": 2}
+    assert [(file.parent.name, file.read_bytes()) for file in pictures()] == [
+        ("low", drawn_png(2)),
+        ("unfamiliar", drawn_png(3)),
+    ]
+
+
+def test_every_accepted_format_gets_its_own_suffix():
+    keeper, pixels = Keeper(), np.zeros((16, 16, 3), np.uint8)
+    for form in accepted_formats():
+        keeper.offer(encode(pixels, form), form)
+    keeper.results()
+    others = {"JPEG": "jpg", "TIFF": "tif", "HEIF": "heic"}
+    expected = {form: "." + others.get(form, form.lower()) for form in accepted_formats()}
+    assert {file.parent.name: file.suffix for file in pictures()} == expected
+    assert all(is_image_name(str(file)) for file in pictures())
+
+
+@pytest.mark.parametrize("index", ["as it is", "missing", "damaged"])
+def test_a_repeat_is_saved_once_wherever_it_has_been_moved(index):
+    first, restarted = Keeper(), Keeper()
+    first.offer(drawn_png(1))
+    first.offer(drawn_png(1), "dog")
+    assert first.results() == {"saved": 1, "repeat": 1}
+    (file,) = pictures()
+    (KEPT / "checked/lynx").mkdir(parents=True)
+    file.rename(KEPT / "checked/lynx" / file.name)
+    if index == "missing":
+        (KEPT / ".index").unlink()
+    elif index == "damaged":
+        (KEPT / ".index").write_bytes(b"x")
+    restarted.offer(drawn_png(1))
+    assert restarted.results() == {"repeat": 1}
+    assert len(unlabelled_samples(KEPT)) == 1
+
+
+def test_classes_with_odd_names_stay_inside_and_are_read_back():
+    same = ["hot dog", ".NET", "..", ".", "README", "猫", "a\\b", "50%2F", "-rf", "café", "x" * 255]
+    changed = {"../x": "..%2Fx", "/etc/x": "%2Fetc%2Fx", "a\0b\n": "a%00b%0A"}
+    long = ["猫" * 200 + "a", "猫" * 200 + "b"]
+    keeper, labels = Keeper(), [*same, *changed, *long]
+    for seed, label in enumerate(labels):
+        keeper.offer(drawn_png(seed), label)
+    assert keeper.results() == {"saved": len(labels)}
+    assert os.listdir() == ["kept"] and len(pictures()) == len(labels)  # noqa: PTH208
+    classes = set(open_dataset(KEPT, quiet=True).classes)
+    assert len(classes) == len(unlabelled_samples(KEPT)) == len(labels)
+    assert {name for name in classes if "~" not in name} == {*same, *changed.values()}
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(st.text(st.sampled_from("./\\\0 a猫"), max_size=300) | st.text())
+def test_any_class_has_one_visible_subfolder(label):
+    name = folder_name(label)
+    assert Path(name).parts == (name,) and not name.startswith(".") and "\0" not in name
+    assert len(os.fsencode(name)) <= 255
+
+
+def test_the_limit_holds_across_workers_and_restarts_and_taking_files_away_makes_room():
+    rng, workers = np.random.default_rng(0), [Keeper(keep_unsure_mib=1) for _ in range(3)]
+    for number in range(30):
+        workers[number % 3].offer(rng.bytes(100_000))
+    assert sum(worker.results().get("saved", 0) for worker in workers) == len(pictures()) == 10
+    assert sum(file.stat().st_size for file in KEPT.rglob("*") if file.is_file()) <= MIB
+    restarted, content = Keeper(keep_unsure_mib=1), rng.bytes(100_000)
+    restarted.offer(content)
+    assert restarted.results() == {"full": 1}
+    pictures()[0].unlink()
+    until(lambda: restarted.offer(content) or "saved" in restarted.results())
+    assert len(pictures()) == 10
+
+
+def test_a_stuck_disk_holds_up_nobody_and_a_bounded_amount_waits_for_it():
+    keeper, content = Keeper(), bytes(16 * MIB)
+    with FileLock(KEPT / ".lock"):
+        for _ in range(10):
+            keeper.offer(content)
+        keeper.folder.flush()
+        assert not pictures()
+    assert keeper.results() == {"saved": 1, "repeat": 3, "busy": 6}
+
+
+def test_a_full_disk_leaves_no_part_of_a_picture_and_no_empty_class():
+    keeper = Keeper()
+    keeper.offer(drawn_png(1))
+    keeper.results()
+    (KEPT / ".incoming").symlink_to("/dev/full")
+    keeper.offer(drawn_png(2), "dog")
+    assert keeper.results() == {"saved": 1, "failed": 1}
+    assert {file.name for file in KEPT.iterdir()} - {".lock"} == {".index", "cat"}
+    keeper.offer(drawn_png(2), "dog")
+    assert keeper.results() == {"saved": 2, "failed": 1}
+
+
+def test_the_whole_folder_can_be_taken_away():
+    keeper = Keeper()
+    for name in ("monday", "tuesday"):
+        keeper.offer(drawn_png(1))
+        keeper.results()
+        with FileLock(KEPT / ".lock"):  # until the keeper has finished
+            KEPT.rename(name)
+        assert len(unlabelled_samples(name)) == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"keep_unsure": Path(__file__)}, "is not a folder"),
+        ({"keep_unsure": Path(__file__, "kept")}, "Not a directory"),
+        ({"unsure_below": 90}, "from 0 to 1"),
+        ({"unsure_below": float("nan")}, "from 0 to 1"),
+        ({"keep_unsure_mib": 0}, "above 0"),
+    ],
+)
+def test_a_setting_that_cannot_work_is_refused(flags, cause):
+    with pytest.raises(BplatError, match=cause):
+        check_folder(Settings(**flags))
