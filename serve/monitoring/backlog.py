@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-GATHER_SECONDS = 0.02  # between two writes, so that under load each takes many items
+GATHER_SECONDS = 0.05  # between two writes, so that under load each takes many items
 FLUSH_SECONDS = 1
 
 

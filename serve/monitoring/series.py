@@ -47,7 +47,9 @@ class Table:
 
     def __init__(self, capacity: int) -> None:
         self._names = mmap.mmap(-1, capacity * NAME_BYTES)
-        self._cells = memoryview(mmap.mmap(-1, capacity * CELLS * 8)).cast("d")
+        memory = mmap.mmap(-1, capacity * CELLS * 8)
+        self._cells = memoryview(memory).cast("d")  # quicker than an array, one cell at a time
+        self._array = np.frombuffer(memory).reshape(capacity, CELLS)
         self._lock = threading.RLock()
         self._rows: dict[Key, int] = {}
         self._end = 0  # of the last whole line
@@ -66,7 +68,7 @@ class Table:
             return Series(self._cells[start : start + CELLS], buckets, self._lock)
 
     def rows(self) -> Iterator[tuple[bytes, NDArray[np.float64]]]:
-        return zip(self._lines(), np.frombuffer(self._cells).reshape(-1, CELLS), strict=False)
+        return zip(self._lines(), self._array, strict=False)
 
     def zero(self, metric: str) -> None:
         for name, cells in self.rows():

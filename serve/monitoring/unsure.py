@@ -66,11 +66,14 @@ class UnsureFolder:
 
     def offer(self, model: str, original: bytes | Pixels, label: str, score: float, unfamiliar: bool | None) -> None:
         """Never waits for the disk."""
-        if self._settings.keep_unsure and (unfamiliar or score < self._settings.unsure_below):
-            # Pixels are a view of the whole request's.
-            content = original if isinstance(original, bytes) else original.copy()
-            if not self._backlog.put(_Picture(model, label, content), _on_disk(memoryview(content).nbytes)):
-                self._count(model, "busy", "the disk is not keeping up")
+        if not self._settings.keep_unsure or not (unfamiliar or score < self._settings.unsure_below):
+            return
+        if isinstance(original, bytes):
+            size = len(original)
+        else:  # a view, which would keep the whole request's pixels
+            original, size = original.copy(), original.nbytes
+        if not self._backlog.put(_Picture(model, label, original), _on_disk(size)):
+            self._count(model, "busy", "the disk is not keeping up")
 
     def flush(self) -> None:
         self._backlog.flush()
