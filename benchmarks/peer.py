@@ -1,12 +1,19 @@
-"""The same ONNX file behind FastAPI, LitServe or mosec, as a careful user would write it.
+"""The same ONNX file behind FastAPI, LitServe, mosec or Triton, as a careful user would write it.
 
-MODEL, PEER, WORKERS, THREADS and BATCH come from the environment. Each peer decodes JPEGs at reduced scale, as we do.
+MODEL, PEER, WORKERS, THREADS and BATCH come from the environment. Each peer decodes JPEGs at reduced scale, as we do,
+and listens only on 127.0.0.1.
 """
 
 import io
 import json
 import os
+import signal
+import subprocess
 import sys
+import sysconfig
+import tempfile
+from importlib.metadata import distribution
+from pathlib import Path
 from typing import Any
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -15,8 +22,17 @@ import numpy as np
 import onnxruntime as ort
 from PIL import Image
 
-PEER, PORT = os.environ["PEER"], int(sys.argv[-1])
+PEER = os.environ["PEER"]
 WORKERS, THREADS, BATCH = (int(os.environ[name]) for name in ("WORKERS", "THREADS", "BATCH"))
+# A file comes in as its bytes, so the inputs of one batch differ in length. A batch never waits to fill.
+TRITON_CONFIG = f"""
+backend: "python"
+max_batch_size: {BATCH}
+input {{ name: "file" data_type: TYPE_UINT8 dims: -1 allow_ragged_batch: true }}
+output {{ name: "answer" data_type: TYPE_UINT8 dims: -1 }}
+instance_group {{ kind: KIND_CPU count: {WORKERS} }}
+{"dynamic_batching {}" if BATCH > 1 else ""}
+"""
 
 
 class Model:
@@ -38,7 +54,7 @@ def decode(data: bytes) -> np.ndarray:
     return np.asarray(image.convert("RGB").resize((32, 32)))
 
 
-def run_fastapi() -> None:
+def run_fastapi(port: int) -> None:
     import uvicorn
     from fastapi import FastAPI, Request
     from fastapi.concurrency import run_in_threadpool
@@ -51,7 +67,7 @@ def run_fastapi() -> None:
         data = await request.body()
         return JSONResponse(await run_in_threadpool(lambda: model.answers([decode(data)])[0]))
 
-    uvicorn.run(app, host="127.0.0.1", port=PORT, access_log=False)
+    uvicorn.run(app, host="127.0.0.1", port=port, access_log=False)
 
 
 if PEER == "mosec":
@@ -90,22 +106,59 @@ if PEER == "litserve":
             return self.model.answers(x) if BATCH > 1 else self.model.answers([x])[0]
 
 
-def run_litserve() -> None:
+def run_litserve(port: int) -> None:
     async def raw_body(_: object, request: Request, __: object) -> bytes:
         return await request.body()
 
     litserve.server.BaseRequestHandler._prepare_request = raw_body  # it takes only JSON or forms, which cost more
     api = Api(max_batch_size=BATCH, batch_timeout=0.001 * (BATCH > 1), api_path="/classify")
     server = litserve.LitServer(api, accelerator="cpu", workers_per_device=WORKERS, timeout=60)
-    server.run(host="127.0.0.1", port=PORT, num_api_servers=1, log_level="warning", generate_client_file=False)
+    server.run(host="127.0.0.1", port=port, num_api_servers=1, log_level="warning", generate_client_file=False)
 
 
-def run_mosec() -> None:
-    sys.argv += ["--address", "127.0.0.1", "--timeout", "60000"]
+def run_mosec(port: int) -> None:
+    sys.argv[1:] = ["--port", str(port), "--address", "127.0.0.1", "--timeout", "60000"]
     server = mosec.Server()
     server.append_worker(Worker, num=WORKERS, max_batch_size=BATCH, max_wait_time=1, route="/classify")
     server.run()
 
 
+class TritonPythonModel:
+    """Triton's Python backend imports this file, and looks for a class of this name."""
+
+    def initialize(self, _: object) -> None:
+        import triton_python_backend_utils
+
+        self.model, self.triton = Model(), triton_python_backend_utils
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        images = [decode(request.inputs()[0].as_numpy().tobytes()) for request in requests]
+        replies = [np.frombuffer(json.dumps(answer).encode(), np.uint8) for answer in self.model.answers(images)]
+        return [self.triton.InferenceResponse([self.triton.Tensor("answer", reply[None])]) for reply in replies]
+
+
+def run_triton(port: int) -> None:
+    """The real server, from NVIDIA's nvidia-pytriton wheel. The only backend in that wheel is Python's."""
+    triton = Path(str(distribution("nvidia-pytriton").locate_file("pytriton/tritonserver")))
+    stub = triton / "python_backend_stubs" / sysconfig.get_python_version() / "triton_python_backend_stub"
+    if not (installed := triton / "backends/python" / stub.name).exists():
+        installed.symlink_to(stub)
+    this_python = {"PYTHONHOME": sys.base_prefix, "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR")}
+    finds_packages = f"import sys; sys.path.insert(0, {sysconfig.get_path('purelib')!r})\n"
+    with tempfile.TemporaryDirectory() as repository:
+        model = Path(repository, "classify")
+        (model / "1").mkdir(parents=True)
+        (model / "1/model.py").write_text(finds_packages + Path(__file__).read_text())
+        (model / "config.pbtxt").write_text(TRITON_CONFIG)
+        options = [f"--model-repository={repository}", f"--backend-directory={triton / 'backends'}"]
+        options += ["--http-address=127.0.0.1", f"--http-port={port}", f"--http-thread-count={WORKERS}"]
+        options += [f"--allow-{other}=false" for other in ("grpc", "metrics", "sagemaker", "vertex-ai")]
+        options += ["--disable-auto-complete-config"]
+        with subprocess.Popen([triton / "bin/tritonserver", *options], env=os.environ | this_python) as server:
+            signal.signal(signal.SIGTERM, lambda *_: server.terminate())
+            server.wait()
+
+
 if __name__ == "__main__":
-    {"fastapi": run_fastapi, "litserve": run_litserve, "mosec": run_mosec}[PEER]()
+    run = {"fastapi": run_fastapi, "litserve": run_litserve, "mosec": run_mosec, "triton": run_triton}[PEER]
+    run(int(sys.argv[-1]))

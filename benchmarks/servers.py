@@ -12,7 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx
@@ -52,14 +52,26 @@ class Round:
 
 
 @dataclass(frozen=True)
+class Route:
+    """Where a server takes an image file as a request's whole body."""
+
+    path: str = "/classify"
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+CLASSIFY = Route()
+
+
+@dataclass(frozen=True)
 class Running:
     port: int
     pid: int
     ready_seconds: float
+    route: Route
 
     @property
     def url(self) -> str:
-        return f"http://127.0.0.1:{self.port}/classify"
+        return f"http://127.0.0.1:{self.port}{self.route.path}"
 
     def memory_mb(self) -> float:
         """Resident memory of the server and its children. What they share counts once, and other servers not at all."""
@@ -76,9 +88,11 @@ class Running:
             Path(folder, "body").write_bytes(body)
             Path(folder, "post.lua").write_text(SCRIPT)
             command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", "-s", "post.lua", self.url]
+            command += [f"--header={name}: {value}" for name, value in self.route.headers.items()]
             output = subprocess.check_output(command, cwd=folder, env=os.environ | {"BODY": "body"}, text=True)
         cpu_seconds = self._cpu_seconds() - before
-        httpx.post(self.url, content=body, timeout=120, trust_env=False, verify=False)  # waits out what wrk left queued
+        # One more request waits out what wrk left queued.
+        httpx.post(self.url, content=body, headers=self.route.headers, timeout=120, trust_env=False, verify=False)
         answered, failed, microseconds, p99 = map(float, output.partition("RESULT")[2].split())
         cpu_ms = 1e3 * cpu_seconds / max(1, answered)
         return Round(int(answered), int(failed), answered / microseconds * 1e6, p99 / 1e3, cpu_ms)
@@ -108,29 +122,37 @@ class Running:
 
 
 @contextmanager
-def started(command: Sequence[str | Path], env: dict[str, str] | None = None) -> Iterator[Running]:
+def started(
+    command: Sequence[str | Path],
+    env: dict[str, str] | None = None,
+    route: Route = CLASSIFY,
+    folder: Path | None = None,
+) -> Iterator[Running]:
     """Ready means that a photograph got an answer."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     body, start = photograph(320, 240), time.monotonic()
-    with tempfile.TemporaryFile() as log, httpx.Client(timeout=60, trust_env=False) as client:
+    with tempfile.TemporaryFile() as log, httpx.Client(headers=route.headers, timeout=60, trust_env=False) as client:
         arguments = [*command, "--port", str(port)]
-        process = subprocess.Popen(arguments, stdout=log, stderr=log, env=os.environ | (env or {}), process_group=0)
+        process = subprocess.Popen(
+            arguments, stdout=log, stderr=log, cwd=folder, env=os.environ | (env or {}), process_group=0
+        )
         try:
             while True:
                 with suppress(httpx.TransportError):
-                    if client.post(f"http://127.0.0.1:{port}/classify", content=body).is_success:
+                    if client.post(f"http://127.0.0.1:{port}{route.path}", content=body).is_success:
                         break
                 if process.poll() is not None or time.monotonic() - start > 180:
                     log.seek(0)
                     raise RuntimeError(f"{command} did not start:\n{log.read()[-3000:].decode(errors='replace')}")
                 time.sleep(0.1)
-            yield Running(port, process.pid, time.monotonic() - start)
+            client.close()  # Triton does not stop while a connection is open
+            yield Running(port, process.pid, time.monotonic() - start, route)
         finally:
             with suppress(ProcessLookupError, subprocess.TimeoutExpired):
                 os.killpg(process.pid, signal.SIGCONT)
                 process.terminate()  # first, so that it can remove its temporary files
-                process.wait(1)
+                process.wait(5)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()

@@ -1,32 +1,44 @@
-"""The service beside FastAPI, LitServe and mosec, and with a free model beside decoding alone, in interleaved rounds.
+"""The service beside other servers, and with a free model beside decoding alone, in interleaved rounds.
 
-It needs Linux, wrk, and `pip install litserve mosec onnxruntime pillow` in the Python given as --peer-python. Each peer
-runs in two settings, one for latency and one for throughput; a short trial picks its better one for each load.
+It needs Linux, wrk, and `pip install litserve mosec nvidia-pytriton onnxruntime pillow "numpy<2"` in the Python given
+as --peer-python. Each peer runs in several settings; a short trial picks its best one for each load.
 """
 
 import statistics
+import subprocess
 import sys
-import time
+import tempfile
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from benchmarks.servers import BPLAT, ON_CPU, Round, Running, photograph, started
+from benchmarks.servers import BPLAT, CLASSIFY, ON_CPU, Round, Route, Running, photograph, started
 from bplat import pretrained
 from bplat.benchmark import describe_machine
-from bplat.images.fit import to_input
 from bplat.machine import usable_cores
 from bplat.timing import Spread
 
-PEERS = ("fastapi", "litserve", "mosec")
+TRITON = Route("/v2/models/classify/infer", {"Inference-Header-Content-Length": "0"})
+PEERS = {"fastapi": CLASSIFY, "litserve": CLASSIFY, "mosec": CLASSIFY, "triton": TRITON}
 FREE_MODEL = [sys.executable, "-m", "benchmarks.free_model", "serve", *ON_CPU]
 AUTO, SINGLE = "bplat, workers auto", "bplat, one worker"
 PICTURES = {"small": (320, 240), "large": (4000, 3000)}
+# A program of its own, so that another release can run it too. It decodes as the bundled model takes it.
+DECODE = """
+import pathlib, sys, time
+from bplat.images.fit import to_input
+body, count = pathlib.Path(sys.argv[1]).read_bytes(), 0
+to_input(body, 32, "squash")
+start, cpu_start = time.perf_counter(), time.process_time()
+while (elapsed := time.perf_counter() - start) < float(sys.argv[2]):
+    to_input(body, 32, "squash")
+    count += 1
+print(count, count / elapsed, time.process_time() - cpu_start)
+"""
 
 Loads = Annotated[list[str], typer.Option(help="small:N or large:N connections. May be repeated.")]
 
@@ -40,54 +52,62 @@ def peers(
     backend: str = "onnxruntime",
     peer_python: Path = Path(sys.executable),
     load: Loads = ["small:1", "small:64", "large:8"],  # noqa: B006
-    rounds: int = 7,
+    rounds: int = 5,
     seconds: int = 2,
 ) -> None:
     """A real model in every server."""
     cores = usable_cores()
-    settings = {"latency": (1, cores, 1), "throughput": (cores, 1, 8)}
+    usual = {"latency": (1, cores, 1), "batches of 8": (cores, 1, 8)}
+    settings = dict.fromkeys(PEERS, usual) | {"triton": usual | {"batches of 32": (cores, 1, 32)}}
     command: list[str | Path] = [*BPLAT, "--model", model, "--backend", backend, "--device", "cpu"]
+    peer_command = [peer_python, Path(__file__).with_name("peer.py")]
     with ExitStack() as stack:
         bplat = {AUTO: _start(stack, [*command, "--workers", "auto"]), SINGLE: _start(stack, command)}
         print({name: f"ready in {server.ready_seconds:.1f} s" for name, server in bplat.items()})
         others = {}
-        for peer in PEERS:
-            for setting, values in settings.items():
+        for peer, route in PEERS.items():
+            for setting, values in settings[peer].items():
                 env = dict(zip(("WORKERS", "THREADS", "BATCH"), map(str, values), strict=True))
                 env |= {"PEER": peer, "MODEL": str(peer_model or model)}
-                others[f"{peer}, {setting}"] = _start(stack, [peer_python, Path(__file__).with_name("peer.py")], env)
+                others[f"{peer}, {setting}"] = _start(stack, peer_command, env=env, route=route)
 
         for body, connections in _cases(load, rounds, seconds):
             trial = {name: server.load_alone(body, connections, seconds).per_second for name, server in others.items()}
-            best = [max((f"{peer}, {setting}" for setting in settings), key=trial.__getitem__) for peer in PEERS]
+            best = [max((f"{peer}, {setting}" for setting in settings[peer]), key=trial.__getitem__) for peer in PEERS]
             servers = bplat | {name: others[name] for name in best}
             turns = {name: partial(server.load_alone, body, connections, seconds) for name, server in servers.items()}
             _compare(turns, servers, rounds)
 
 
 @app.command()
-def free(load: Loads = ["small:64", "large:8"], rounds: int = 7, seconds: int = 2) -> None:  # noqa: B006
+def free(
+    baseline: Annotated[Path | None, typer.Option(help="A clone of another release, with its own .venv.")] = None,
+    load: Loads = ["small:64", "large:8"],  # noqa: B006
+    rounds: int = 5,
+    seconds: int = 2,
+) -> None:
     """The front end alone, as a GPU would find it."""
-    cores = usable_cores()
+    auto = [*FREE_MODEL, "--workers", "auto"]
     with ExitStack() as stack:
-        pool = stack.enter_context(ProcessPoolExecutor(cores))
         servers = {
-            AUTO: _start(stack, [*FREE_MODEL, "--workers", "auto"]),
+            AUTO: _start(stack, auto),
             SINGLE: _start(stack, FREE_MODEL),
-            "without the fast path": _start(stack, [*FREE_MODEL, "--workers", "auto"], {"WITHOUT_FAST_PATH": "1"}),
+            "without the fast path": _start(stack, auto, env={"WITHOUT_FAST_PATH": "1"}),
         }
-
-        def decode_alone(body: bytes) -> Round:
-            rate = sum(pool.map(_decodes_a_second, [body] * cores, [seconds] * cores))
-            return Round(round(rate * seconds), 0, rate, float("nan"), 1e3 * cores / rate)
+        decoders = {"decoding alone": partial(_decode_alone, Path(sys.executable), Path.cwd())}
+        if baseline:
+            python = baseline.absolute() / ".venv/bin/python"
+            servers["baseline, workers auto"] = _start(stack, [python, *auto[1:]], folder=baseline)
+            decoders["baseline, decoding"] = partial(_decode_alone, python, baseline)
 
         for body, connections in _cases(load, rounds, seconds):
             turns = {name: partial(server.load_alone, body, connections, seconds) for name, server in servers.items()}
-            _compare(turns | {"decoding alone": partial(decode_alone, body)}, servers, rounds)
+            turns |= {name: partial(decoder, body, seconds) for name, decoder in decoders.items()}
+            _compare(turns, servers, rounds)
 
 
-def _start(stack: ExitStack, command: Sequence[str | Path], env: dict[str, str] | None = None) -> Running:
-    server = stack.enter_context(started(command, env))
+def _start(stack: ExitStack, command: Sequence[str | Path], **options: Any) -> Running:
+    server = stack.enter_context(started(command, **options))
     server.load_alone(photograph(*PICTURES["small"]), 8, 1)  # so that every worker is up and warm
     return server
 
@@ -101,12 +121,15 @@ def _cases(loads: list[str], rounds: int, seconds: int) -> Iterator[tuple[bytes,
         yield body, int(connections)
 
 
-def _decodes_a_second(body: bytes, seconds: int) -> float:
-    count, start = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < seconds:
-        to_input(body, 32, "squash")  # as the bundled model takes it
-        count += 1
-    return count / elapsed
+def _decode_alone(python: Path, folder: Path, body: bytes, seconds: int) -> Round:
+    """In one process for each core."""
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(body)
+        command: list[str | Path] = [python, "-c", DECODE, file.name, str(seconds)]
+        processes = [subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE) for _ in range(usable_cores())]
+        rows = [map(float, process.communicate()[0].split()) for process in processes]
+    count, rate, cpu_seconds = map(sum, zip(*rows, strict=True))
+    return Round(round(count), 0, rate, float("nan"), 1e3 * cpu_seconds / count)
 
 
 def _compare(turns: dict[str, partial[Round]], servers: dict[str, Running], rounds: int) -> None:
@@ -118,7 +141,7 @@ def _compare(turns: dict[str, partial[Round]], servers: dict[str, Running], roun
         print(
             f"  {name:<22} {statistics.median(r.per_second for r in its):7.1f}/s"
             f"  p99 {statistics.median(r.p99_ms for r in its):7.1f} ms"
-            f"  CPU {statistics.median(r.cpu_ms for r in its):6.2f} ms"
+            f"  CPU {statistics.median(r.cpu_ms for r in its):6.3f} ms"
             f"  failed {sum(r.failed for r in its)}"
             f"  {servers[name].memory_mb() if name in servers else float('nan'):4.0f} MB"
             f"  auto over it: {_ratio(results[AUTO], its)}  one worker over it: {_ratio(results[SINGLE], its)}",
