@@ -4,15 +4,15 @@ import asyncio
 import math
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
+from typing import Self
 
 from bplat.errors import DeviceFaultError
 from bplat.serve.scheduling.limits import SharedCounter
 from bplat.serve.served_model import ServedModel
 from bplat.serve.service import Service
 
-WATCH_AFTER_SECONDS = 0.1  # most requests are answered sooner, and so cost no task that watches their caller
+WATCH_AFTER_SECONDS = 0.1  # most requests are answered sooner, and so cost one timer and no task
 
 
 class SlowUploadError(Exception):
@@ -27,41 +27,38 @@ class CallerGoneError(Exception):
     """Nobody is waiting for the answer."""
 
 
-@asynccontextmanager
-async def admit(service: Service, declared_bytes: int) -> AsyncIterator["Ticket"]:
-    """The block is cancelled when its time is up or its caller leaves. However it ends, it holds nothing afterwards."""
+def admit(service: Service, declared_bytes: int) -> "Ticket":
+    """For `async with`, whose block is cancelled when its time is up or its caller leaves."""
     if service.faulted:
         raise DeviceFaultError
     service.limits.bytes.check(coming=declared_bytes)
-    settings = service.settings
-    timeout = asyncio.timeout(settings.upload_seconds)
-    ticket = Ticket(service, timeout)
-    try:
-        ticket.take_images(1)
-        async with timeout:
-            yield ticket
-    except TimeoutError:
-        if ticket.caller_gone:
-            raise CallerGoneError from None
-        if ticket.upload_seconds is None:
-            raise SlowUploadError(f"the upload took longer than the limit of {settings.upload_seconds:g} s") from None
-        raise DeadlineError(f"no answer within the deadline of {settings.deadline_seconds:g} s") from None
-    finally:
-        ticket.release()
+    return Ticket(service)
 
 
 class Ticket:
-    """What one request holds. Its methods stand in the order in which a request calls them."""
+    """What one request holds, and however it ends, gives back. Its methods stand in the order of a request's life."""
 
-    def __init__(self, service: Service, timeout: asyncio.Timeout) -> None:
+    def __init__(self, service: Service) -> None:
         self.model: ServedModel | None = None
         self.upload_seconds: float | None = None  # None until the whole request has arrived
         self.deadline = math.inf  # on time.monotonic's clock
-        self.caller_gone = False
-        self._service, self._limits, self._timeout = service, service.limits, timeout
+        self._service, self._limits, self._settings = service, service.limits, service.settings
         self._start = time.monotonic()
-        self._charged = defaultdict[SharedCounter, int](int)
-        self._watcher: asyncio.TimerHandle | asyncio.Task[None] | None = None
+        self._charged: dict[SharedCounter, int] = defaultdict(int)
+        self._caller_leaves: Callable[[], Awaitable[object]] | None = None
+        self._watcher: asyncio.Task[None] | None = None
+        self._watched = self._cancelled = self._caller_gone = False
+
+    async def __aenter__(self) -> Self:
+        self._loop, self._task = asyncio.get_running_loop(), asyncio.current_task()
+        delay = min(WATCH_AFTER_SECONDS, self._settings.upload_seconds, self._settings.deadline_seconds)
+        self._timer = self._loop.call_later(delay, self._watch)
+        try:
+            self.take_images(1)
+        except BaseException:
+            self._release()
+            raise
+        return self
 
     def take_images(self, count: int) -> None:
         self._charge(self._limits.images.used, count)
@@ -74,20 +71,11 @@ class Ticket:
 
     def uploaded(self, caller_leaves: Callable[[], Awaitable[object]]) -> None:
         """The upload's time limit gives way to the answer's. `caller_leaves` returns if the caller does."""
-
-        async def watch() -> None:
-            await caller_leaves()
-            if not self._timeout.expired():
-                self.caller_gone = True
-                self._timeout.reschedule(0)
-
-        def start_watching() -> None:
-            self._watcher = asyncio.create_task(watch())
-
-        loop, now, seconds = asyncio.get_running_loop(), time.monotonic(), self._service.settings.deadline_seconds
-        self.upload_seconds, self.deadline = now - self._start, now + seconds
-        self._timeout.reschedule(loop.time() + seconds)
-        self._watcher = loop.call_later(WATCH_AFTER_SECONDS, start_watching)
+        now = time.monotonic()
+        self.upload_seconds, self.deadline = now - self._start, now + self._settings.deadline_seconds
+        self._caller_leaves = caller_leaves
+        if self._watched:
+            self._watch()
 
     def use_model(self, name: str | None) -> ServedModel:
         """It stays open until the request ends, even if a reload replaces it."""
@@ -109,22 +97,57 @@ class Ticket:
 
     def replying(self) -> None:
         """A reply that has begun is not cut off."""
-        if self._watcher:
-            self._timeout.reschedule(None)
-            self._stop_watching()
-
-    def release(self) -> None:
         self._stop_watching()
-        for counter, amount in self._charged.items():
-            counter.add(-amount)
-        if self.model:
-            self.model.release()
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        assert self._task
+        cancelled_only_here = self._cancelled and not self._task.uncancel()  # and not by a shutdown as well
+        self._release()
+        # The batcher raises TimeoutError for an image that it cannot finish in time.
+        if isinstance(error, TimeoutError) or (cancelled_only_here and isinstance(error, asyncio.CancelledError)):
+            raise self._reason() from None
 
     def _charge(self, counter: SharedCounter, amount: int) -> None:
         counter.add(amount)
         self._charged[counter] += amount
 
+    def _watch(self) -> None:
+        """Set the time limit that now applies, and after the upload, listen for the caller's leaving."""
+        self._watched = True
+        end = self.deadline if self._caller_leaves else self._start + self._settings.upload_seconds
+        self._timer.cancel()
+        self._timer = self._loop.call_later(end - time.monotonic(), self._cancel)
+        if self._caller_leaves:
+            self._watcher = self._loop.create_task(self._cancel_after(self._caller_leaves))
+
+    async def _cancel_after(self, caller_leaves: Callable[[], Awaitable[object]]) -> None:
+        await caller_leaves()
+        self._caller_gone = True
+        self._cancel()
+
+    def _cancel(self) -> None:
+        assert self._task
+        self._cancelled = True
+        self._stop_watching()
+        self._task.cancel()
+
     def _stop_watching(self) -> None:
+        self._timer.cancel()
         if self._watcher:
             self._watcher.cancel()
             self._watcher = None
+
+    def _release(self) -> None:
+        self._stop_watching()
+        self._task = self._caller_leaves = None
+        for counter, amount in self._charged.items():
+            counter.add(-amount)
+        if self.model:
+            self.model.release()
+
+    def _reason(self) -> Exception:
+        if self._caller_gone:
+            return CallerGoneError()
+        if self.upload_seconds is None:
+            return SlowUploadError(f"the upload took longer than the limit of {self._settings.upload_seconds:g} s")
+        return DeadlineError(f"no answer within the deadline of {self._settings.deadline_seconds:g} s")

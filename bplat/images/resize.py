@@ -25,7 +25,8 @@ def resized(image: Image.Image, width: int, height: int, box: Box) -> NDArray[np
         with suppress(ValueError):  # Pillow holds a very large picture in pieces, which it cannot lend
             _, lent = image.__arrow_c_array__()
             source, pixels = _address_in(lent, b"arrow_array"), np.empty((height, width, 3), np.uint8)
-            if not library.resize(source, old_width, old_height, *box, pixels.ctypes.data, width, height):
+            target = ctypes.byref(ctypes.c_char.from_buffer(pixels))  # type: ignore[arg-type]
+            if not library.resize(source, old_width, old_height, *box, target, width, height):
                 raise MemoryError
             return pixels
     return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC, box))

@@ -49,6 +49,8 @@ def is_raw(body: bytes) -> bool:
 
 
 def one_image(body: bytes) -> Form:
+    if is_raw(body):
+        return Form([Upload("", body)])
     if not body:
         raise Refusal(400, 'the body is empty: send an image as the body, as the field "file", or as {"image": base64}')
     if BOUNDARY.match(body):

@@ -23,7 +23,7 @@ DISCARD_SECONDS = 2
 
 class Exchange:
     def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
-        self.service, self.headers = service, dict[bytes, bytes](scope["headers"])
+        self.service, self.headers = service, dict(scope["headers"])
         self.path: str = scope["path"].removeprefix(scope.get("root_path", ""))
         given_id = self.headers.get(b"x-request-id", b"")
         self.id = given_id.decode() if REQUEST_ID.fullmatch(given_id) else f"{random.getrandbits(64):016x}"
@@ -41,16 +41,19 @@ class Exchange:
 
     async def upload(self, ticket: Ticket) -> None:
         """Read the whole body within the limits. `receive` then hands it on, so a route reads it in the usual way."""
-        self.ticket, body = ticket, bytearray()
+        self.ticket, gathered, body = ticket, bytearray(), b""
         while self._unread:
             message = await self.receive()
             if message["type"] == "http.disconnect":
                 raise CallerGoneError
             chunk = message.get("body", b"")
-            self.check_size(len(body) + len(chunk))
+            self.check_size(len(gathered) + len(chunk))
             ticket.take_bytes(len(chunk))
-            body += chunk
-        self._uploaded.append({"type": "http.request", "body": bytes(body)})
+            if gathered or self._unread:
+                gathered += chunk
+            else:  # a small body comes in one piece, and needs no copying
+                body = chunk
+        self._uploaded.append({"type": "http.request", "body": body or bytes(gathered)})
         ticket.uploaded(caller_leaves=self._receive)  # after the body, that is the only news that ASGI brings
 
     async def receive(self) -> Message:
@@ -89,6 +92,15 @@ class Exchange:
                 while self._unread and discard > 0:
                     discard -= len((await self.receive()).get("body", b""))
         await self.send({"type": "http.response.body"})
+
+
+class UploadedRequest(Request):
+    """One whose `receive` gives the whole body at once, so that there is no stream to read."""
+
+    async def body(self) -> bytes:
+        if not hasattr(self, "_body"):
+            self._body = (await self.receive())["body"]
+        return self._body
 
 
 def service_of(request: Request) -> Service:

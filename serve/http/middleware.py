@@ -5,16 +5,14 @@ import hmac
 import re
 import time
 import traceback
-from functools import cache
 
-from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from bplat.errors import DeviceFaultError
 from bplat.serve.http.errors import Refusal, reply_to
-from bplat.serve.http.exchange import SCOPE_KEY, Exchange
-from bplat.serve.http.routes import classify
+from bplat.serve.http.exchange import SCOPE_KEY, Exchange, UploadedRequest
+from bplat.serve.http.routes import ANSWER_KEY, classify
 from bplat.serve.logs import log
 from bplat.serve.monitoring.metrics import NO_MODEL
 from bplat.serve.service import Service
@@ -32,7 +30,6 @@ class Guard:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service, self._settings = app, service, service.settings
         self._key_digests = [hashlib.sha256(key.encode()).digest() for key in self._settings.api_key]
-        self._counter, self._stage = cache(service.metrics.requests.labels), cache(service.metrics.stages.labels)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -68,7 +65,7 @@ class Guard:
         async with admit(self._service, exchange.declared_bytes) as ticket:
             await exchange.upload(ticket)
             if scope["method"] == "POST" and exchange.path == FAST_PATH:
-                reply = await classify(Request(scope, exchange.receive))
+                reply = await classify(UploadedRequest(scope, exchange.receive))
                 await reply(scope, exchange.receive, exchange.send)
             else:
                 await self._app(scope, exchange.receive, exchange.send)
@@ -86,11 +83,11 @@ class Guard:
         model = ticket.model if ticket else None
         # A label never holds a caller's own text, or there would be no end of time series.
         route = path if path in IMAGE_ROUTES else getattr(scope.get("route"), "path", "other")
-        name = model.name if model else NO_MODEL
-        self._counter(name, route, status).inc()
+        name, metrics = model.name if model else NO_MODEL, self._service.metrics
+        metrics.requests.labels(name, route, status).inc()
         if ticket and ticket.upload_seconds is not None:
-            self._stage(name, "upload").observe(ticket.upload_seconds)
-            self._stage(name, "total").observe(seconds)
+            metrics.stages.labels(name, "upload").observe(ticket.upload_seconds)
+            metrics.stages.labels(name, "total").observe(seconds)
         if self._settings.access_log and not (status == 200 and path.startswith(PROBES)):
             log(
                 "request",
@@ -100,6 +97,7 @@ class Guard:
                 path=path[:200],
                 status=status,
                 **(model.identity if model else {}),
+                **scope.get(ANSWER_KEY, {}),
             )
 
 

@@ -12,12 +12,12 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from PIL import Image
-from prometheus_client import Histogram
 
 from bplat.errors import ImageError, ImageTooLargeError
 from bplat.images.decode import as_seen, memory_needed, open_image
 from bplat.images.formats import accepted_formats
 from bplat.images.resize import kernel
+from bplat.serve.monitoring.series import Series
 from bplat.serve.scheduling.batcher import Threads
 from bplat.serve.scheduling.limits import Budget
 from bplat.serve.settings import MIB
@@ -40,7 +40,7 @@ class Target(Generic[T]):
 
     size: int
     finish: Callable[[Image.Image], T]
-    seconds: Histogram
+    seconds: Series
 
 
 @dataclass(slots=True)

@@ -7,9 +7,9 @@ import sys
 import threading
 
 from PIL import Image
-from prometheus_client import Histogram
 
 from bplat.errors import UnsupportedImageError
+from bplat.serve.monitoring.series import Table
 from bplat.serve.scheduling.decoder import Decoder, Target
 from bplat.serve.scheduling.limits import Budget
 from tests.pictures import encode
@@ -42,7 +42,7 @@ def png(side):
 
 
 def target(finish):
-    return Target(32, finish, Histogram("decode", "", registry=None))
+    return Target(32, finish, Table(1).series(("decode",), [1]))
 
 
 def test_cheap_costly_and_bad_files_each_get_their_own_result_in_order():

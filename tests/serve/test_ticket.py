@@ -1,6 +1,7 @@
 """A request's life, with a real service and no HTTP."""
 
 import asyncio
+import time
 from contextlib import AsyncExitStack
 
 import pytest
@@ -114,3 +115,38 @@ def test_a_reply_that_has_begun_outlasts_the_deadline_and_its_caller(impatient):
             return await asyncio.sleep(1.5 * SECONDS, "sent")
 
     assert asyncio.run(scenario()) == "sent"
+
+
+def test_charging_a_model_again_counts_nothing_twice(service):
+    async def scenario():
+        async with admit(service, 0) as ticket:
+            ticket.take_bytes(10)
+            ticket.use_model("b")
+            ticket.charge_model(1)
+            ticket.charge_model(4)
+            return held(service)
+
+    assert asyncio.run(scenario()) == [4, 0, 4, 0, 10, 0, 10, 0]
+
+
+def test_the_deadline_runs_from_the_end_of_a_slow_upload():
+    async def scenario():
+        with pytest.raises(DeadlineError):
+            async with admit(start(upload_seconds=60, deadline_seconds=SECONDS), 0) as ticket:
+                await asyncio.sleep(1.5 * SECONDS)
+                ticket.uploaded(for_ever)
+                await for_ever()
+        assert ticket.deadline - 0.01 < time.monotonic() < ticket.deadline + 30
+
+    asyncio.run(scenario())
+
+
+def test_a_cancellation_from_outside_stays_one(service):
+    async def scenario():
+        async with admit(service, 0):
+            asyncio.current_task().cancel()
+            await for_ever()
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(scenario())
+    assert not any(held(service))
