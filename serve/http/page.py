@@ -1,5 +1,6 @@
 """The web page and the API's viewer. Their links are relative and their files local, so they work anywhere."""
 
+import io
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
@@ -11,10 +12,11 @@ from PIL import Image
 from starlette.responses import FileResponse, Response
 
 from bplat.card import Resize
-from bplat.images.data_uri import jpeg_uri
+from bplat.images.data_uri import data_uri, jpeg_uri
 from bplat.images.fit import Box, field_of_view
+from bplat.runtime.backend import Pixels
 from bplat.serve.http.routes import read_request
-from bplat.serve.http.schemas import Parameters
+from bplat.serve.http.schemas import ClassifyParameters
 from bplat.serve.scheduling.decoder import Target
 
 PAGE = Path(__file__).parents[1] / "page"
@@ -49,11 +51,20 @@ async def docs() -> Response:
 
 @router.post("/preview")
 async def preview(request: Request) -> Response:
-    """What the model sees of a picture, for a browser, which cannot show every format that the service accepts."""
-    asked = await read_request(request, Parameters)
-    draw = partial(draw_preview, resize=asked.model.card.resize)
-    image, view = await asked.decode(Target(PREVIEW_SIZE // 2, draw, asked.model.metrics.decode))
-    return asked.reply({"image": image, "view": view})
+    """All that the page needs of a file, so that it is uploaded once.
+
+    That is what /classify gives, an `image` to show, since a browser cannot read every format, and the model's `input`,
+    which the page sends to /explain in the file's place.
+    """
+    asked = await read_request(request, ClassifyParameters)
+    model = asked.model
+    draw = partial(draw_preview, resize=model.card.resize)
+    image, view = await asked.decode(Target(PREVIEW_SIZE // 2, draw, model.metrics.decode))
+    fitted = await asked.decode(model.input)  # afresh, since a file is decoded at a scale that depends on its target
+    png = await asked.decoder.slow_threads.call(partial(_png_uri, fitted.pixels))
+    (answer,) = await model.infer([fitted.pixels], asked.deadline)
+    pictures = {"image": image, "view": view, "input": {"image": png, "view": fitted.view}}
+    return asked.reply(asked.answer(answer) | pictures)
 
 
 def draw_preview(upright: Image.Image, resize: Resize) -> tuple[str, Box]:
@@ -67,3 +78,9 @@ def draw_preview(upright: Image.Image, resize: Resize) -> tuple[str, Box]:
         size, Image.Resampling.BICUBIC, (left * width, top * height, right * width, bottom * height)
     )
     return jpeg_uri(picture), (left, top, right, bottom)
+
+
+def _png_uri(pixels: Pixels) -> str:
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "PNG")
+    return data_uri(file.getvalue(), "image/png")

@@ -3,25 +3,29 @@
 import { $, FileError } from "./dom.js";
 
 const TIMEOUT_MS = 15_000;
+const EVIDENCE_TIMEOUT_MS = 120_000; // a map takes many passes through the model
 const SLOW_UPLOAD_BYTES_PER_MS = 100; // a large picture gets the time that it needs on a slow link
 
 let key = ""; // kept only for as long as the page is open
 let asking = null;
 
-/** GET `path`, or POST `file` to it. Resolves to the reply's JSON. */
-export async function call(path, parameters = {}, file = null) {
+export const needsKey = () => key !== "";
+
+/** GET `path`, or POST `file` to it. Resolves to the reply's JSON. An error has the reply's `status`, if one came. */
+export async function call(path, parameters = {}, { file, signal } = {}) {
+  const timeoutMs = parameters.view === "evidence" ? EVIDENCE_TIMEOUT_MS : TIMEOUT_MS;
   for (;;) {
     const sentKey = key;
-    const { status, json } = await send(withQuery(path, parameters), file);
+    const { status, json } = await send(withQuery(path, parameters), { file, signal, timeoutMs });
     if (status === 200 && json) return json;
-    if (status !== 401 || !json) throw failure(status, json?.error);
+    if (status !== 401 || !json) throw Object.assign(failure(status, json?.error), { status });
     if (key === sentKey) await askForKey();
   }
 }
 
 /** Resolves to a file that the service holds. */
-export async function download(url) {
-  const { status, body } = await send(url);
+export async function download(url, signal) {
+  const { status, body } = await send(url, { signal });
   if (status !== 200) throw failure(status);
   return body;
 }
@@ -29,7 +33,7 @@ export async function download(url) {
 /** The command that classifies a picture from `source`: a file's name, or a URL. */
 export function curlLine(source, parameters) {
   const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-  const curl = key ? 'curl -H "Authorization: Bearer $BPLAT_API_KEY"' : "curl";
+  const curl = needsKey() ? 'curl -H "Authorization: Bearer $BPLAT_API_KEY"' : "curl";
   const target = quote(new URL(withQuery("classify", parameters), location).href);
   if (source instanceof URL) return `curl -s ${quote(source.href)} | ${curl} --data-binary @- ${target}`;
   return `${curl} --data-binary ${quote(`@./${source}`)} ${target}`;
@@ -40,10 +44,14 @@ function withQuery(path, parameters) {
   return query ? `${path}?${query}` : path;
 }
 
-async function send(url, file) {
+async function send(url, { file, signal, timeoutMs = TIMEOUT_MS }) {
   const timeout = new AbortController();
-  const timer = setTimeout(() => timeout.abort(), TIMEOUT_MS + (file?.size ?? 0) / SLOW_UPLOAD_BYTES_PER_MS);
-  const request = { headers: key ? { Authorization: `Bearer ${key}` } : {}, signal: timeout.signal, cache: "no-store" };
+  const timer = setTimeout(() => timeout.abort(), timeoutMs + (file?.size ?? 0) / SLOW_UPLOAD_BYTES_PER_MS);
+  const request = {
+    headers: key ? { Authorization: `Bearer ${key}` } : {},
+    signal: signal ? AbortSignal.any([signal, timeout.signal]) : timeout.signal,
+    cache: "no-store",
+  };
   if (file) {
     // As a form, since a raw body that starts with "{" would be read as JSON.
     Object.assign(request, { method: "POST", body: new FormData() });
@@ -69,6 +77,7 @@ function failure(status, detail) {
     return new FileError(limit ? `This picture is too large: the limit is ${limit}.` : "This picture is too large.");
   }
   if (status === 429) return new Error("The service is busy. Try again in a moment.");
+  if (status === 504) return new Error("The service did not answer in time.");
   if (status > 501) return new Error("The service is not answering. It may be restarting, so try again in a moment.");
   if (typeof detail !== "string") return new Error("The request did not get through to the service.");
   if (status === 400) return new FileError("This picture is damaged or incomplete.");

@@ -1,134 +1,115 @@
-// Looking inside the model: a picture's three views, and choosing a patch, a layer and a head.
+// A picture's views: switching between them, asking for their maps, and showing a wait or an error on the picture.
 
-import { $ } from "./dom.js";
-import { attentionHint, attentionLegend, CLUSTERS_HINT, clustersLegend, EMPTY_HINT, PHOTO_HINT } from "./legend.js";
-import { drawAttention, drawClusters, drawDots, drawOutline } from "./overlay.js";
-import { clickablePatches, patchAt, patchUnder, placeOf, pointIn } from "./patches.js";
+import { call } from "./api.js";
+import { Clusters } from "./clusters.js";
+import { $, showError } from "./dom.js";
+import { Evidence } from "./evidence.js";
+import { PHOTO_HINT } from "./legend.js";
 
 const SIDE = 1000; // the canvas's longer side, in pixels: sharp on a dense screen
-const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
-const MOVES = { ...ARROWS, Enter: [0, 0], " ": [0, 0] };
+const PHOTO = { load() {}, draw: () => ({ hint: PHOTO_HINT }) };
 
 export class Explorer {
-  view = "clusters"; // or "attention", or "photo"
-  chosen = null; // the outlined patch
-  maps = null;
-  latestRequest = 0;
+  hasFailed = false;
+  #view = "photo";
+  #views; // by name. Each has `load(explain, view)`, and `draw(pen, view)`, whose result goes to `#describe`.
+  #request = new AbortController(); // the latest
 
-  /** `ask(path, parameters)` sends the picture to the model whose `artifact` answered it. */
-  constructor(root, ask, artifact, setError) {
-    Object.assign(this, { root, ask, artifact, setError });
-    this.canvas = $("canvas", root);
-    this.selects = { layer: $(".layer", root), head: $(".head", root) };
-    this.buttons = [...$(".views", root).children];
-  }
+  /** `answer` is /preview's reply, and `model` is /models' entry. `signal` aborts when the answer is discarded. */
+  constructor(root, { answer, model, signal, retry }) {
+    Object.assign(this, { root, answer, retry, canvas: $("canvas", root), buttons: [...$(".views", root).children] });
+    const { naturalWidth, naturalHeight } = $(".frame img", root);
+    this.aspect = naturalWidth / naturalHeight;
+    $(".frame", root).style.setProperty("--aspect", this.aspect);
+    signal.onabort = () => this.#request.abort();
 
-  async open() {
-    const { canvas, root } = this;
-    const { naturalWidth: width, naturalHeight: height } = $(".frame img", root);
-    const scale = SIDE / Math.max(width, height);
-    Object.assign(canvas, { width: Math.ceil(width * scale), height: Math.ceil(height * scale) });
-
-    canvas.onclick = (event) => this.choose(this.patchUnderMouse(event));
-    canvas.onmousemove = (event) => canvas.classList.toggle("clickable", this.isClickable(this.patchUnderMouse(event)));
-    canvas.onkeydown = (event) => this.move(event);
-    for (const select of Object.values(this.selects)) select.onchange = () => this.fetchMaps();
-    for (const button of this.buttons) button.onclick = () => this.switchTo(button.value);
-
-    await this.fetchMaps();
-    canvas.hidden = $(".inside", root).hidden = !this.maps;
-  }
-
-  isClickable(patch) {
-    return clickablePatches(this.maps).includes(patch);
-  }
-
-  patchUnderMouse({ clientX, clientY }) {
-    const { left, top, width, height } = this.canvas.getBoundingClientRect();
-    return patchUnder(this.maps, [(clientX - left) / width, (clientY - top) / height]);
-  }
-
-  move(event) {
-    const move = MOVES[event.key];
-    if (!move) return;
-    event.preventDefault();
-    if (this.chosen === null) return this.switchTo("attention");
-    const [column, row] = placeOf(this.maps, this.chosen);
-    const next = patchAt(this.maps, column + move[0], row + move[1]);
-    if (pointIn(this.maps, next)) this.choose(next);
-  }
-
-  switchTo(view) {
-    if (view === "attention") return this.choose(this.nearestClickable(this.chosen ?? this.maps.token));
-    this.view = view;
-    this.draw();
-  }
-
-  nearestClickable(patch) {
-    const [column, row] = placeOf(this.maps, patch);
-    const distance = (other) => {
-      const [otherColumn, otherRow] = placeOf(this.maps, other);
-      return Math.hypot(otherColumn - column, otherRow - row);
-    };
-    return clickablePatches(this.maps).sort((a, b) => distance(a) - distance(b))[0] ?? patch;
-  }
-
-  choose(patch) {
-    Object.assign(this, { chosen: patch, view: "attention" });
-    if (this.isClickable(patch)) this.fetchMaps();
-    else this.draw();
-  }
-
-  async fetchMaps() {
-    const parameters = {};
-    for (const [name, select] of Object.entries(this.selects)) if (select.value) parameters[name] = select.value;
-    const point = this.chosen === null ? null : pointIn(this.maps, this.chosen);
-    if (point) parameters.query = point.join();
-
-    const request = ++this.latestRequest;
-    this.canvas.ariaBusy = "true";
-    const reply = await this.ask("explain", parameters).catch((error) => ({ error }));
-    if (request !== this.latestRequest) return;
-    this.canvas.ariaBusy = "false";
-    if (reply.error) return this.setError(reply.error);
-    if (reply.artifact !== this.artifact) return this.setError(new Error("The model has changed since this answer."));
-
-    this.setError(null);
-    this.maps = reply.maps;
-    fill(this.selects.layer, this.maps.layers, this.maps.layer);
-    fill(this.selects.head, this.maps.heads, this.maps.head);
-    this.draw();
-  }
-
-  draw() {
-    const { maps, chosen, root } = this;
-    // A patch with no attention would give an empty picture, so the clusters stay in view.
-    const isEmpty = this.view === "attention" && !(chosen === maps.token && this.isClickable(chosen));
-    const view = isEmpty ? "clusters" : this.view;
-    root.dataset.view = view;
-    for (const button of this.buttons) button.ariaPressed = String(button.value === view);
-
-    const pen = this.canvas.getContext("2d");
-    pen.clearRect(0, 0, this.canvas.width, this.canvas.height);
-    if (view === "photo") return this.explain(PHOTO_HINT, []);
-    if (view === "clusters") {
-      drawClusters(pen, maps);
-      this.explain(isEmpty ? EMPTY_HINT : CLUSTERS_HINT, clustersLegend(maps, chosen));
-    } else {
-      drawAttention(pen, maps);
-      this.explain(attentionHint(maps), attentionLegend(maps));
+    const show = (view = this.#view) => this.#show(view);
+    const clusters = model.parameters.clusters ? new Clusters(root, show) : null;
+    const evidence = new Evidence(root, answer.predictions, model.classes, show);
+    this.#views = { photo: PHOTO, evidence, clusters, attention: clusters };
+    for (const button of this.buttons) {
+      button.hidden = !this.#views[button.value];
+      button.onclick = () => {
+        if (button.value === "attention") clusters.chooseNearestClickable();
+        show(button.value);
+      };
     }
-    drawDots(pen, maps);
-    if (chosen !== null) drawOutline(pen, maps, chosen);
+    this.refresh();
   }
 
-  explain(hint, legend) {
+  refresh() {
+    this.#show(this.#view);
+  }
+
+  wait() {
+    this.#setStatus(true, null);
+  }
+
+  /** The old map goes, since it is not the one that the controls name. */
+  fail(error) {
+    this.#clear();
+    this.#setStatus(false, error);
+    const { top, bottom } = $(".picture", this.root).getBoundingClientRect();
+    if (bottom > 0 && top < innerHeight) $(".stage .error", this.root).scrollIntoView({ block: "nearest" });
+  }
+
+  async #show(view) {
+    this.#request.abort();
+    const { signal } = (this.#request = new AbortController());
+    if (this.#views[view] !== this.#views[this.#view]) this.#clear();
+    this.#view = view;
+    for (const button of this.buttons) button.ariaPressed = String(button.value === view);
+    for (const part of this.root.querySelectorAll("[data-views]")) part.hidden = !part.dataset.views.includes(view);
+
+    this.wait();
+    try {
+      await this.#views[view].load((parameters) => this.#explain(parameters, signal), view);
+      signal.throwIfAborted();
+      this.#draw(view);
+      this.#setStatus(false, null);
+    } catch (error) {
+      if (!signal.aborted) this.fail(error);
+    }
+  }
+
+  /** Sends the model's input, which is small, in the file's place. It fits only the model that made it. */
+  async #explain(parameters, signal) {
+    const { model, artifact, input } = this.answer;
+    const png = Uint8Array.from(atob(input.image.split(",")[1]), (byte) => byte.charCodeAt(0));
+    const query = { model, fitted: input.view.join(), ...parameters };
+    const reply = await call("explain", query, { file: new Blob([png]), signal }).catch((error) => {
+      if (error.status !== 400) throw error; // a 400 is for a size, class or layer that the model no longer has
+    });
+    if (reply?.artifact !== artifact) throw new Error("The model has changed since this answer.");
+    return reply;
+  }
+
+  #draw(view) {
+    const { canvas, aspect } = this;
+    const side = view === "photo" ? 0 : SIDE; // an empty canvas takes no memory
+    canvas.width = Math.ceil(side * Math.min(1, aspect)); // which also clears it
+    canvas.height = Math.ceil(side / Math.max(1, aspect));
+    canvas.inert = view === "photo" || view === "evidence";
+    $(".frame", this.root).classList.toggle("mapped", view !== "photo");
+    this.#describe(this.#views[view].draw(canvas.getContext("2d"), view));
+  }
+
+  #clear() {
+    this.#draw("photo");
+    this.#describe({});
+  }
+
+  /** A remark answers a click, so it lies on the picture. */
+  #describe({ hint = "", legend = [], remark = "" }) {
+    Object.assign($(".remark", this.root), { textContent: remark, hidden: !remark });
     $(".hint", this.root).textContent = hint;
     $(".legend", this.root).replaceChildren(...legend);
   }
-}
 
-function fill(select, count, chosen) {
-  while (select.length < count) select.add(new Option(select.length));
-  select.value = chosen;
+  #setStatus(isWaiting, error) {
+    this.hasFailed = error !== null;
+    this.canvas.ariaBusy = String(isWaiting);
+    $(".stage .waiting", this.root).hidden = !isWaiting;
+    showError($(".stage .error", this.root), error, this.retry);
+  }
 }

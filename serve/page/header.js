@@ -1,7 +1,7 @@
 // The header: which of the service's models is chosen, and its facts.
 
 import { call } from "./api.js";
-import { $, element, showError } from "./dom.js";
+import { $, element } from "./dom.js";
 
 const OPEN_UP_TO = 20; // classes; a longer list starts folded
 const choice = $("#choice select");
@@ -9,21 +9,16 @@ let shown = "";
 
 /** Ask the service which models it has now, since it may have restarted with others. Resolves to the chosen one. */
 export async function currentModel() {
-  const models = await call("models");
+  const models = await call("models").catch((error) => {
+    if (!shown) $("#name").textContent = "Not connected";
+    throw error;
+  });
   const model = models.find(({ name }) => name === choice.value) ?? models[0];
   const names = models.map(({ name }) => name);
   const state = JSON.stringify([names, model]);
   if (state !== shown) describe(model, names);
   shown = state;
-  $("#problem").hidden = true;
   return { ...model, isOnlyModel: models.length === 1 };
-}
-
-export function refreshHeader() {
-  currentModel().catch((error) => {
-    if (!shown) $("#name").textContent = "Not connected";
-    showError($("#problem"), error, refreshHeader);
-  });
 }
 
 function describe({ name, inputs, classes, parameters }, names) {

@@ -1,15 +1,37 @@
 // The words and the legend that go with each view of a picture.
 
 import { element } from "./dom.js";
-import { colourOf } from "./overlay.js";
+import { colourOf, EVIDENCE_COLOUR } from "./overlay.js";
+import { edge, placeOf } from "./patches.js";
 
 const NAMED_UP_TO = 8; // clusters; more share one entry of the legend
+const THIRDS = [
+  ["top left", "top", "top right"],
+  ["left", "centre", "right"],
+  ["bottom left", "bottom", "bottom right"],
+];
 
-export const PHOTO_HINT = "This is the picture as the service read it. The model gets a smaller copy.";
+export const PHOTO_HINT = "This is the picture as the service read it. Choose Evidence to see why it got its class.";
 export const CLUSTERS_HINT =
   "The model cuts the picture into patches, and groups those that it finds alike into clusters. " +
   "Click a patch with a dot to see where it looks.";
-export const EMPTY_HINT = "No cluster picked that patch, so this head leaves it out. Choose a patch with a dot.";
+export const UNPICKED_REMARK = "No cluster picked that patch.";
+
+/** It says where the peak is, for someone who cannot see the colours. */
+export function evidenceHint(evidence) {
+  const { label, values } = evidence;
+  const peak = Math.max(...values);
+  if (peak <= 0) return `No part of this picture supports “${label}”.`;
+  const [across, down] = placeOf(evidence, values.indexOf(peak)).map((line, axis) => {
+    const middle = edge(evidence, axis, line + 0.5);
+    return middle < 1 / 3 ? 0 : middle < 2 / 3 ? 1 : 2;
+  });
+  return `The orange parts support “${label}”, most of all at the ${THIRDS[down][across]}.`;
+}
+
+export function evidenceLegend() {
+  return [entry("wide", "Less to more support", ramp(EVIDENCE_COLOUR))];
+}
 
 export function attentionHint(maps) {
   const clusters = `cluster${maps.picked_by.length > 1 ? "s" : ""} ${maps.picked_by.join(" and ")}`;
@@ -34,12 +56,15 @@ export function clustersLegend(maps, chosen) {
 }
 
 export function attentionLegend(maps) {
-  const ramp = `linear-gradient(to right, #bbb, ${colourOf(maps.picked_by[0])})`;
-  return [entry("wide", "Less to more attention", ramp), ...marks(true)];
+  return [entry("wide", "Less to more attention", ramp(colourOf(maps.picked_by[0]))), ...marks(true)];
 }
 
 function marks(hasOutline) {
   return [entry("dot", "Can be clicked"), ...(hasOutline ? [entry("outline", "Chosen patch")] : [])];
+}
+
+function ramp(colour) {
+  return `linear-gradient(to right, #bbb, ${colour})`;
 }
 
 function stripes(colours) {

@@ -1,12 +1,26 @@
-// Drawing clusters and attention on the canvas that lies over the preview.
+// Drawing evidence, clusters and attention on the canvas that lies over the preview.
 
 import { clickablePatches, clustersByPatch, edge, placeOf } from "./patches.js";
 
 const COLOURS = ["#2f7bf6", "#f59f00", "#12b886", "#e64aa9", "#8f5cf7", "#22c7e6", "#f03e3e", "#b5d922"];
 const GOLDEN_ANGLE = 137.5; // degrees of hue; further colours land far from the ones before
 
+export const EVIDENCE_COLOUR = "#ff5a00";
+
 export function colourOf(cluster) {
   return COLOURS[cluster] ?? `hsl(${(cluster * GOLDEN_ANGLE) % 360} 80% ${cluster % 2 ? 62 : 42}%)`;
+}
+
+/** The cells that support the class: the stronger, the more they do. */
+export function drawEvidence(pen, evidence) {
+  const peak = Math.max(...evidence.values);
+  pen.fillStyle = EVIDENCE_COLOUR;
+  evidence.values.forEach((value, cell) => {
+    if (value <= 0) return;
+    pen.globalAlpha = (0.8 * value) / peak;
+    pen.fillRect(...boxOf(pen, evidence, cell));
+  });
+  pen.globalAlpha = 1;
 }
 
 /** Each patch in its cluster's colour. A patch of several clusters gets a stripe of each. */

@@ -1,12 +1,10 @@
-// The page's entry point: it takes pictures in, and gives each a panel.
+// The page's entry point: it takes pictures in, and hands them to the list.
 
 import { $ } from "./dom.js";
 import { droppedPictures } from "./folders.js";
-import { refreshHeader } from "./header.js";
-import { Panel } from "./panel.js";
+import { addPictures, checkService, classifyAll } from "./list.js";
 
 const MAX_PICTURES = 50; // at a time
-const panels = [];
 
 function tell(text) {
   Object.assign($("#intake"), { textContent: text, hidden: !text });
@@ -16,21 +14,11 @@ function add(pictures) {
   if (!pictures.length) return;
   const tooMany = pictures.length > MAX_PICTURES;
   tell(tooMany ? `Only the first ${MAX_PICTURES} pictures are shown. For more, use the command bplat classify.` : "");
-  const added = pictures.slice(0, MAX_PICTURES).map((picture) => new Panel(picture));
-  panels.unshift(...added);
-  $("#results").prepend(...added.map((panel) => panel.article));
-  classifyInTurn(added);
-  added[0].reveal();
+  addPictures(pictures.slice(0, MAX_PICTURES));
 }
 
 function addFiles(files) {
   add([...files].map((file) => ({ file, name: file.name })));
-}
-
-/** One at a time, so that a folder does not fill the service's queue. */
-async function classifyInTurn(waiting) {
-  for (const panel of waiting) panel.wait();
-  for (const panel of waiting) await panel.classify();
 }
 
 async function addDropped(transfer) {
@@ -46,10 +34,7 @@ $("#files").onchange = ({ target }) => {
   target.value = "";
 };
 $("#sample").onclick = () => add([{ name: "sample.jpg", url: new URL("page/sample.jpg", location) }]);
-$("#choice select").onchange = () => {
-  refreshHeader();
-  classifyInTurn([...panels]);
-};
+$("#choice select").onchange = classifyAll;
 document.addEventListener("paste", (event) => addFiles(event.clipboardData.files));
 document.addEventListener("dragenter", (event) => event.preventDefault());
 document.addEventListener("dragover", (event) => {
@@ -62,5 +47,5 @@ document.addEventListener("drop", (event) => {
   document.body.classList.remove("dragging");
   addDropped(event.dataTransfer);
 });
-window.addEventListener("focus", refreshHeader);
-refreshHeader();
+window.addEventListener("focus", checkService);
+checkService();

@@ -1,73 +1,123 @@
-// One picture's panel: waiting, then its classes and its picture, or an error.
+// One picture's panel: a row with its top class, which opens on the whole answer.
 
-import { call, curlLine, download } from "./api.js";
+import { call, curlLine, download, needsKey } from "./api.js";
 import { $, element, FileError, showError } from "./dom.js";
 import { Explorer } from "./explorer.js";
 import { currentModel } from "./header.js";
 
 export class Panel {
+  state = "waiting"; // then "answered", "failed", or "refused" if the fault lies in the file
+  tags = []; // what the summary counts it under
   #picture;
-  #result; // replaced at each attempt, so that a late reply to an earlier one changes nothing on the page
+  #changed;
+  #attempt; // aborted when its answer is no longer wanted
+  #explorer;
   #revealing = false;
 
   /** `picture` is `{ name, file }`, or `{ name, url }` for one that the service holds. */
-  constructor(picture) {
+  constructor(picture, { changed, remove }) {
     this.#picture = picture;
+    this.#changed = changed;
     this.article = $("#panel").content.firstElementChild.cloneNode(true);
     $("h2", this.article).textContent = picture.name;
+    Object.assign($(".remove", this.article), { ariaLabel: `Remove ${picture.name}`, onclick: () => remove(this) });
+    this.#reset();
   }
 
-  /** Scroll to the panel, and again once it has its answer. */
+  /** Scroll to the panel, and scroll again once it has its answer. */
   reveal() {
     this.#revealing = true;
     this.article.scrollIntoView({ block: "nearest" });
   }
 
-  wait() {
-    this.#result = element("div", { className: "result", ariaLive: "polite" });
-    $(".result", this.article).replaceWith(this.#result);
-    $(".answered-by", this.article).textContent = "";
-    $(".error", this.article).hidden = true;
-    $(".waiting", this.article).hidden = false;
+  setOpen(open) {
+    $("details", this.article).open = open;
+    this.#revealing = false;
+  }
+
+  close() {
+    this.#attempt.abort();
+    this.article.remove();
+  }
+
+  /** Forget the answer, and wait for the list to call `classify`. */
+  queue() {
+    this.#attempt.abort();
+    this.#reset();
+    this.#changed();
+  }
+
+  /** Ask again for whatever failed: the answer or a map. If the model has changed, the map needs a new answer. */
+  async retry() {
+    if (this.state === "failed") return this.queue();
+    const explorer = this.#explorer;
+    if (!explorer?.hasFailed) return;
+    explorer.wait();
+    const model = await currentModel().catch((error) => explorer.fail(error));
+    if (!model) return;
+    if (model.name === explorer.answer.model && model.artifact === explorer.answer.artifact) explorer.refresh();
+    else this.queue();
   }
 
   async classify() {
-    this.wait();
-    const result = this.#result;
-    const setError = (error) => {
-      if (!result.isConnected) return;
-      $(".waiting", this.article).hidden = true;
-      showError($(".error", this.article), error, () => this.classify());
-    };
+    const { signal } = this.#attempt;
+    const waiting = element("span", { className: "waiting" }, "Waiting for the service…");
+    $(".verdict", this.article).replaceChildren(waiting);
     try {
-      const file = (this.#picture.file ??= await download(this.#picture.url));
+      const file = (this.#picture.file ??= await download(this.#picture.url, signal));
       await checkReadable(file);
       const model = await currentModel();
-      const ask = (path, parameters) => call(path, { model: model.name, ...parameters }, file);
-      const reply = await ask("classify");
-      if (!result.isConnected) return;
-      this.#showAnswer(reply, model);
-      await showPreview(result, await ask("preview"));
-      if (model.parameters.clusters) await new Explorer(result, ask, reply.artifact, setError).open();
+      const answer = await call("preview", { model: model.name }, { file, signal });
+      // The service's preview, not the browser's own decoding: only that is sure to be what the model saw.
+      const result = document.importNode($("#result").content, true);
+      await Object.assign($(".frame img", result), { src: answer.image }).decode();
+      signal.throwIfAborted();
+      $(".result", this.article).append(result);
+      this.#showAnswer(answer, model);
+      this.#explorer = new Explorer($(".result", this.article), { answer, model, signal, retry: () => this.retry() });
     } catch (error) {
-      setError(error);
+      if (signal.aborted) return;
+      this.#setState(error instanceof FileError ? "refused" : "failed", "No answer", ["with no answer"]);
+      showError($(":scope > .error", this.article), error, () => this.retry());
     }
+    if (this.#revealing) requestAnimationFrame(() => this.article.scrollIntoView({ block: "nearest" }));
+    this.#revealing = false;
   }
 
-  #showAnswer(reply, model) {
-    const result = this.#result;
-    result.append($("#result").content.cloneNode(true));
-    $(".waiting", this.article).hidden = true;
-    $(".answered-by", this.article).textContent = `answered by ${reply.model}`;
-    $(".unfamiliar", result).hidden = !reply.unfamiliar;
-    $("ol", result).append(...reply.predictions.map(scoreBar));
+  #reset() {
+    this.#attempt = new AbortController();
+    this.#explorer = null;
+    this.#setState("waiting", "In the queue", []);
+    $(".result", this.article).replaceWith(element("div", { className: "result" }));
+    $(":scope > .error", this.article).hidden = true;
+  }
+
+  #setState(state, verdict, tags) {
+    Object.assign(this, { state, tags });
+    $(".verdict", this.article).textContent = verdict;
+  }
+
+  #showAnswer(answer, model) {
+    const { article } = this;
+    const [{ label, score }] = answer.predictions;
+    const verdict = `${label} ${percent(score)}${answer.unfamiliar ? " · unfamiliar" : ""}`;
+    this.#setState("answered", verdict, answer.unfamiliar ? [label, "marked unfamiliar"] : [label]);
+    $(".thumbnail", article).style.backgroundImage = `url("${answer.image}")`;
+    $(".unfamiliar", article).hidden = !answer.unfamiliar;
+    $("ol", article).append(...answer.predictions.map(scoreBar));
+    $(".answered-by", article).textContent = `answered by ${answer.model}`;
+
+    const [left, top] = answer.view;
+    $(".cropped", article).hidden = left === 0 && top === 0;
+    for (const lack of ["clusters", "unfamiliar"]) {
+      $(`.no-${lack}`, article).hidden = !model.lacks[lack];
+      $(`.no-${lack} span`, article).textContent = model.lacks[lack];
+    }
 
     const { name, url } = this.#picture;
-    $("pre", result).textContent = curlLine(url ?? name, model.isOnlyModel ? {} : { model: model.name });
-    $(".copy", result).onclick = ({ target }) => copy($("pre", result), target);
-
-    if (this.#revealing) $(".answer", result).scrollIntoView({ block: "nearest" });
-    this.#revealing = false;
+    $("pre", article).textContent = curlLine(url ?? name, model.isOnlyModel ? {} : { model: model.name });
+    $(".needs-key", article).hidden = !needsKey();
+    $(".copy", article).onclick = ({ target }) => copy($("pre", article), target);
   }
 }
 
@@ -78,24 +128,18 @@ async function checkReadable(file) {
   if (!file.size) throw new FileError("This file is empty.");
 }
 
+function percent(score) {
+  return `${(100 * score).toFixed(1)}%`;
+}
+
 function scoreBar({ label, score }) {
   return element(
     "li",
     {},
     element("span", {}, label),
-    element("span", {}, `${(100 * score).toFixed(1)}%`),
+    element("span", {}, percent(score)),
     element("progress", { value: score, ariaHidden: "true" }),
   );
-}
-
-/** The service's preview, not the browser's own decoding: only that is sure to be what the model saw. */
-async function showPreview(result, { image, view }) {
-  const preview = Object.assign($(".frame img", result), { src: image });
-  await preview.decode();
-  $(".frame", result).style.setProperty("--aspect", preview.naturalWidth / preview.naturalHeight);
-  const [left, top] = view;
-  $("figcaption", result).hidden = left === 0 && top === 0;
-  $(".picture", result).hidden = false;
 }
 
 /** `navigator.clipboard` does not exist on a plain http:// address, where a service is often reached. */

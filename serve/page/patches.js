@@ -1,4 +1,4 @@
-// The grid of patches in a reply's `maps`. Patches are numbered row by row. An axis is 0 across, and 1 down.
+// The grid of a reply's `maps` or `evidence`. Patches are numbered row by row. An axis is 0 across, and 1 down.
 
 export function placeOf(maps, patch) {
   return [patch % maps.grid, Math.floor(patch / maps.grid)];
@@ -44,6 +44,15 @@ export function clustersByPatch(maps) {
 /** The patches that have attention to show. */
 export function clickablePatches(maps) {
   return clustersByPatch(maps).flatMap((clusters, patch) => (clusters.length && pointIn(maps, patch) ? [patch] : []));
+}
+
+export function nearestClickable(maps, patch) {
+  const [column, row] = placeOf(maps, patch);
+  const distance = (other) => {
+    const [otherColumn, otherRow] = placeOf(maps, other);
+    return Math.hypot(otherColumn - column, otherRow - row);
+  };
+  return clickablePatches(maps).sort((a, b) => distance(a) - distance(b))[0] ?? patch;
 }
 
 function edgeInPicture({ view, grid }, axis, line) {

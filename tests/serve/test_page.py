@@ -38,7 +38,7 @@ def test_a_chosen_picture_gets_its_scores_above_the_fold_of_a_phone(page, server
     page.set_input_files("#files", CAT)
     predictions = server.post("/classify", content=CAT.read_bytes()).json()["predictions"]
     expect(page.locator("li")).to_have_text([f"{p['label']}{p['score']:.1%}" for p in predictions])
-    expect(page.locator(".inside")).to_be_visible()
+    expect(page.locator(".views")).to_be_visible()
     expect(page.locator("ol")).to_be_in_viewport(ratio=1)
 
 
@@ -46,7 +46,8 @@ def test_the_sample_is_classified_and_its_copied_curl_line_runs(page, server):
     page.context.grant_permissions(["clipboard-read"])
     page.goto(server.url)
     page.get_by_role("button", name="Try a sample").click()
-    expect(page.get_by_role("heading", name="The same request with curl")).to_be_visible()
+    expect(page.get_by_role("heading", name="Classify it with curl")).to_be_visible()
+    expect(page.get_by_text("BPLAT_API_KEY").locator("visible=true")).to_have_count(0)
     page.get_by_role("button", name="Copy").click()
     expect(page.get_by_role("button", name="Copied")).to_be_visible()
     line = page.evaluate("navigator.clipboard.readText()")
@@ -66,6 +67,7 @@ def test_the_page_works_behind_a_path_prefix(page, server):
     page.route(f"{server.url}/**", proxy)
     page.goto(f"{server.url}/tools/bplat/")
     page.click("#sample")
+    page.get_by_role("button", name="Clusters").click()
     expect(page.locator(".legend")).to_contain_text("Cluster 0")
     expect(page.locator("pre")).to_contain_text(f"{server.url}/tools/bplat/classify")
     assert page.locator("footer a").evaluate("link => link.href") == f"{server.url}/tools/bplat/docs"
@@ -85,14 +87,17 @@ def test_only_an_unfamiliar_picture_is_marked(page, server):
     page.goto(server.url)
     page.set_input_files("#files", [CAT.with_name("retina.jpg"), CAT])
     expect(page.locator("ol")).to_have_count(2)
-    retina, cat = page.get_by_text("Unfamiliar picture").all()
-    expect(retina).to_be_visible()
-    expect(cat).to_be_hidden()
+    retina, cat = page.locator("article").all()
+    cat.locator("summary").click()
+    expect(retina.get_by_text("Unfamiliar picture.")).to_be_visible()
+    expect(retina.locator(".verdict")).to_contain_text("unfamiliar")
+    expect(cat).not_to_contain_text("unfamiliar", ignore_case=True, use_inner_text=True)
+    expect(page.locator("#summary")).to_contain_text("1 marked unfamiliar")
 
 
 def test_a_file_that_cannot_be_classified_gets_plain_words_and_no_retry(page, server):
     page.goto(server.url)
-    error = page.locator("article .error").first
+    error = page.locator("article > .error").first
     for content, words in [
         (b"", "This file is empty."),
         (b'{"notes": 1}', "This file is not an image in an accepted format (JPEG"),
@@ -131,26 +136,83 @@ def test_a_dropped_folder_gives_its_pictures_or_says_that_it_has_none(page, serv
     expect(page.locator("#intake")).to_be_hidden()
 
 
-def test_a_large_folder_is_cut_short_and_says_so(page, server):
+def test_a_large_folder_is_cut_to_fifty_short_rows_under_a_summary_that_filters_them(page, server):
     Path("many").mkdir()
+    pictures = [CAT.read_bytes(), drawn_png(0), drawn_png(0), b""]
     for number in range(120):
-        Path(f"many/{number}.png").touch()
+        Path(f"many/{number}.png").write_bytes(pictures[number if number < 4 else 1])
+    other = server.post("/classify", content=drawn_png(0)).json()["predictions"][0]["label"]
     page.goto(server.url)
     drop(page, Path("many"))
     expect(page.locator("#intake")).to_contain_text("Only the first 50 pictures")
     expect(page.locator("h2")).to_have_text([f"many/{number}.png" for number in range(50)])
+    expect(page.locator("#summary p")).to_have_text("50 pictures")
+    counts = page.locator("#summary div button").filter(has_not_text="unfamiliar")
+    expect(counts).to_have_text([f"48 {other}", "1 cat", "1 with no answer"])
+    assert page.evaluate("document.documentElement.scrollHeight") < 4500
+
+    page.get_by_role("button", name="1 cat").press("Enter")
+    expect(page.locator("h2:visible")).to_have_text(["many/0.png"])
+    page.keyboard.press("Enter")
+    expect(page.locator("h2:visible")).to_have_count(50)
+
+
+def test_pictures_are_removed_by_keyboard_or_all_at_once_and_one_removed_in_time_is_never_sent(page, server):
+    page.route("**/preview?*", lambda _: None, times=1)
+    page.goto(server.url)
+    sent = []
+    page.on("request", lambda request: "/preview" in request.url and sent.append(request))
+    with page.expect_request("**/preview?*"):
+        page.set_input_files("#files", [{"name": name, "mimeType": "", "buffer": drawn_png(0)} for name in "abcd"])
+    expect(page.locator("#summary p")).to_have_text("4 pictures, 4 waiting")
+    page.get_by_role("button", name="Remove b").press("Enter")
+    expect(page.get_by_role("button", name="Remove c")).to_be_focused()
+    page.get_by_role("button", name="Remove a", exact=True).click()  # whose reply never comes
+    expect(page.locator("#summary p")).to_have_text("2 pictures", timeout=10_000)
+    expect(page.locator("h2")).to_have_text(["c", "d"])
+    assert len(sent) == 3
+    page.get_by_role("button", name="Remove all").click()
+    expect(page.locator("article, #summary").locator("visible=true")).to_have_count(0)
+
+
+def test_the_banners_retry_mends_every_picture_and_map_that_failed(page, server):
+    page.goto(server.url)
+    page.set_input_files("#files", CAT)
+    expect(page.locator("ol")).to_have_count(1)
+    page.context.set_offline(True)
+    page.get_by_role("button", name="Clusters").click()
+    expect(page.locator(".stage .error")).to_be_visible()
+    page.set_input_files("#files", [CAT] * 3)
+    expect(page.locator("#problem")).to_contain_text("3 pictures got no answer")
+    page.locator("footer").scroll_into_view_if_needed()
+    expect(page.locator("#problem")).to_be_in_viewport(ratio=1)
+    page.context.set_offline(False)
+    page.locator("#problem").get_by_role("button", name="Retry").click()
+    expect(page.locator("ol")).to_have_count(4)
+    expect(page.locator(".legend").last).to_contain_text("Cluster 0")
+    expect(page.locator(".error:not([hidden])")).to_have_count(0)
+
+
+def test_the_api_reference_opens_in_a_tab_of_its_own_and_lists_each_route_once(page, server):
+    page.goto(server.url)
+    with page.expect_popup() as popup:
+        page.get_by_role("link", name="API reference").click()
+    expect(popup.value.locator('[data-path="/model"]')).to_have_count(1)
+    paths = [path.get_attribute("data-path") for path in popup.value.locator("[data-path]").all()]
+    assert sorted(paths) == sorted(server.get("/openapi.json").json()["paths"])
+    assert page.url == f"{server.url}/"
 
 
 def test_a_proxys_error_gets_plain_words_and_retry_mends_it(page, server):
     page.goto(server.url)
-    error = page.locator("article .error").first
+    error = page.locator("article > .error").first
     for status, words in [
         (413, "This picture is too large."),
         (200, "did not get through"),
         (502, "may be restarting"),
     ]:
         reply = {"status": status, "content_type": "text/html", "body": "<h1>nginx</h1>"}
-        page.route("**/classify?*", lambda route, _, reply=reply: route.fulfill(**reply), times=1)
+        page.route("**/preview?*", lambda route, _, reply=reply: route.fulfill(**reply), times=1)
         page.set_input_files("#files", CAT)
         expect(error).to_contain_text(words)
     error.get_by_role("button", name="Retry").click()
@@ -163,18 +225,18 @@ def test_a_frozen_service_times_out_and_the_page_follows_its_restart_with_anothe
     with serving("--threads", 1, "--workers", 1) as first:
         page.goto(first.url)
         page.set_input_files("#files", CAT)
-        expect(page.locator(".inside")).to_be_visible()
+        expect(page.locator(".views")).to_be_visible()
         first.process.send_signal(signal.SIGSTOP)
         with page.expect_request("**/sample.jpg"):
             page.click("#sample")
         newer, older = page.locator("article").all()
         expect(newer.get_by_text("Waiting for the service")).to_be_visible()
         page.clock.fast_forward(20_000)
-        expect(newer.locator(".error")).to_contain_text("did not answer in time")
+        expect(newer.locator("> .error")).to_contain_text("did not answer in time")
         expect(newer.get_by_text("Waiting for the service")).to_be_hidden()
 
     newer.get_by_role("button", name="Retry").click()
-    expect(newer.locator(".error")).to_contain_text("cannot be reached")
+    expect(newer.locator("> .error")).to_contain_text("cannot be reached")
     digits = variant(tmp_path / "digits.onnx", classes=list("0123456789"))
     with serving("--model", digits, "--threads", 1, "--port", urlsplit(first.url).port):
         newer.get_by_role("button", name="Retry").click()
@@ -182,8 +244,11 @@ def test_a_frozen_service_times_out_and_the_page_follows_its_restart_with_anothe
         expect(page.locator("h1")).to_have_text("digits")
         expect(page.locator("#classes span")).to_have_text(list("0123456789"))
         expect(older).to_contain_text("answered by bplat-n-cifar10")
+        older.locator("summary").click()
         older.get_by_role("button", name="Attention").click()
-        expect(older.locator(".error")).to_contain_text("no longer has this model")
+        expect(older.locator(".stage .error")).to_contain_text("no longer has this model")
+        older.get_by_role("button", name="Retry").click()
+        expect(older).to_contain_text("answered by digits")
 
 
 def test_the_page_asks_for_the_key_warns_of_untrained_weights_and_keeps_names_as_text(page, tmp_path):
@@ -200,5 +265,9 @@ def test_the_page_asks_for_the_key_warns_of_untrained_weights_and_keeps_names_as
             expect(page.locator(selector).first).to_have_text(HOSTILE)
         expect(page.locator("pre")).to_contain_text('-H "Authorization: Bearer $BPLAT_API_KEY"')
         expect(page.locator("pre")).to_contain_text("--data-binary '@./<img src=x onerror=alert(1)>'\\'''")
-        expect(page.locator(".inside")).to_be_visible()
+        expect(page.get_by_text("export BPLAT_API_KEY=your-key")).to_be_visible()
+        page.get_by_role("button", name="Evidence").click()
+        expect(page.locator(".hint")).to_contain_text(HOSTILE)
+        upload(page, HOSTILE, drawn_png(1))
+        expect(page.locator("#summary")).to_contain_text(f"2 {HOSTILE}")
         assert page.locator("img[src=x]").count() == 0
