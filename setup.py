@@ -1,4 +1,4 @@
-"""What pyproject.toml cannot say: the packages, the CPU kernels, and how an editable install is found."""
+"""What pyproject.toml cannot say: the packages, the parts in C, and how an editable install is found."""
 
 import sysconfig
 from pathlib import Path
@@ -33,10 +33,16 @@ kernels = [
     )
     for name, flags in BUILDS.items()
 ]
+bicubic = Extension(
+    "bplat.images.bicubic",
+    ["bplat/images/bicubic.c"],
+    extra_compile_args=["-O3", "-g0", "-ffp-contract=off"],
+    optional=True,  # without a compiler, Pillow resizes
+)
 subpackages = [f"{package}.{name}" for package, folder in FOLDERS.items() for name in find_packages(folder)]
 setup(
     packages=[*FOLDERS, *subpackages],
     package_dir=FOLDERS,
-    ext_modules=kernels if sysconfig.get_platform() == "linux-x86_64" else [],
+    ext_modules=[*kernels, bicubic] if sysconfig.get_platform() == "linux-x86_64" else [],
     cmdclass={"editable_wheel": EditableWheel},
 )

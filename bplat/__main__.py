@@ -1,4 +1,18 @@
-from bplat.cli import main
+"""Where `bplat` and `python -m bplat` begin."""
+
+import os
+import signal
+import sys
+
+
+def main() -> None:
+    # SIGHUP asks the service to reload. It has read no model yet, and would die of one during the import below.
+    if sys.argv[1:2] == ["serve"] and os.name == "posix":
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    from bplat import cli
+
+    cli.main()
+
 
 if __name__ == "__main__":
     main()

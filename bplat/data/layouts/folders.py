@@ -107,7 +107,9 @@ def _read_class(survey: Survey, folder: Folder, split: str, name: str) -> None:
     problem = f"the class folder {folder.path} has no images"
     if suffixes := sorted(set(map(suffix_of, folder.all_files())) - {""}):
         problem += f" in a supported format, only {', '.join(suffixes[:5])} files"
-    if split == "train":
+    # The service marks its --keep-unsure folder, where a person's corrections may well leave a guess empty.
+    corrected = any((above / ".index").is_file() for above in folder.path.parents[:2])
+    if split == "train" and not corrected:
         survey.errors.append(f"{problem}: add some, remove it, or leave it out with --exclude")
     else:
         survey.empty_classes.append(problem)
