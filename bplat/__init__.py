@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from bplat.errors import BplatError
 
 if TYPE_CHECKING:
+    from bplat.classifier import Classifier
     from bplat.evaluation import evaluate
     from bplat.export.api import export_onnx
-    from bplat.runtime.classifier import Classifier
     from bplat.runtime.predictions import Prediction
     from bplat.training.api import train
 
@@ -17,7 +17,7 @@ __version__ = "0.2.0"
 
 # Each is imported at its first use, so that `import bplat` waits for neither torch nor NumPy.
 _MODULES = {
-    "Classifier": "bplat.runtime.classifier",
+    "Classifier": "bplat.classifier",
     "Prediction": "bplat.runtime.predictions",
     "evaluate": "bplat.evaluation",
     "export_onnx": "bplat.export.api",

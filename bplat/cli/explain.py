@@ -1,11 +1,11 @@
 """`bplat explain`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from bplat.cli.options import Model
+from bplat.cli.options import Backend, Model
 from bplat.errors import BplatError
 from bplat.progress import printable
 
@@ -16,30 +16,57 @@ def explain(
     image: Annotated[Path, Argument(help="The picture to explain.")],
     out: Annotated[Path, Option(help="The PNG file to write.")],
     model: Model = None,
+    view: Annotated[
+        Literal["maps", "evidence"],
+        Option(help="maps: a BPLAT's clusters and attention. evidence: what supports a class, in any model."),
+    ] = "maps",
+    label: Annotated[
+        str | None, Option(metavar="CLASS", help="The class whose evidence is drawn.", show_default="the best")
+    ] = None,
     layer: Annotated[
         int | None, Option(min=0, help="Counts from 0.", show_default="three quarters of the way up")
     ] = None,
-    head: Annotated[int, Option(min=0, help="Counts the cluster heads from 0.")] = 0,
-    query: Annotated[str, Option(metavar="X,Y", help="In fractions, 0 to 1, of the upright image.")] = "0.5,0.5",
+    head: Annotated[int | None, Option(min=0, help="Counts the cluster heads from 0.", show_default="0")] = None,
+    query: Annotated[
+        str | None, Option(metavar="X,Y", help="In fractions, 0 to 1, of the upright image.", show_default="0.5,0.5")
+    ] = None,
+    backend: Backend = "auto",
+    device: Annotated[
+        str | None, Option(help="auto, cpu, cuda or cuda:N.", show_default="auto for evidence, cpu for maps")
+    ] = None,
 ) -> None:
-    """Draw a position's cluster and attention, as in the paper's Figure 4."""
-    from bplat.explain.figure import draw
+    """Draw which parts of a picture support a class, or a position's cluster and attention."""
+    from bplat.explain import check_view
+    from bplat.explain.evidence import find_evidence
+    from bplat.explain.figure import draw, draw_evidence
     from bplat.explain.maps import Explainer, parse_query
     from bplat.files import write_atomically
     from bplat.images.decode import as_seen, open_image
     from bplat.images.fit import field_of_view, to_input
+    from bplat.runtime.backend import Logits
     from bplat.runtime.loaded import load_model
     from bplat.runtime.predictions import top_predictions
 
+    def title_of(logits: Logits) -> str:
+        (best,) = top_predictions(logits, card, 1)
+        return printable(f"{image.name}: {best.label} {best.score:.0%}")
+
+    check_view(view, label=label, layer=layer, head=head, query=query)
     if out.suffix.lower() != ".png" or out.resolve() == image.resolve():
         raise BplatError("--out must be a .png file other than the image itself")
-    point, data = parse_query(query), image.read_bytes()
+    point, data = parse_query("0.5,0.5" if query is None else query), image.read_bytes()
     picture = as_seen(open_image(data, SHOWN), SHOWN)
-    with load_model(model, device="cpu") as loaded:
+    with load_model(model, backend, device or ("auto" if view == "evidence" else "cpu")) as loaded:
         card = loaded.card
-        pixels, view = to_input(data, card.size, card.resize), field_of_view(*picture.size, card.resize)
-        outputs, maps = Explainer(loaded).explain(pixels, view, point, layer, head)
-    (best,) = top_predictions(outputs.logits[0], card, 1)
-    title = printable(f"{image.name}: {best.label} {best.score:.0%}")
-    write_atomically(out, draw(picture, maps, title))
-    print(f"{title}; {'drew its maps in' if maps.picked_by else 'no cluster picked that position: see'} {out}")
+        pixels, box = to_input(data, card.size, card.resize), field_of_view(*picture.size, card.resize)
+        if view == "evidence":
+            logits, evidence = find_evidence(loaded, pixels, box, label)
+            title, outcome = title_of(logits), printable(f"drew the evidence for {evidence.label} in")
+            figure = draw_evidence(picture, evidence, title)
+        else:
+            outputs, maps = Explainer(loaded).explain(pixels, box, point, layer, head or 0)
+            title = title_of(outputs.logits[0])
+            outcome = "drew its maps in" if maps.picked_by else "no cluster picked that position: see"
+            figure = draw(picture, maps, title)
+    write_atomically(out, figure)
+    print(f"{title}; {outcome} {out}")

@@ -12,7 +12,9 @@ import numpy as np
 from bplat.card import Card
 from bplat.explain.maps import QueryError
 from bplat.images.fit import PADDING, Box
+from bplat.parallel import batched
 from bplat.runtime.backend import Logits, Pixels
+from bplat.runtime.loaded import LoadedModel
 
 GRID = 8
 
@@ -50,3 +52,12 @@ class Occlusion:
         index = int(scaled[0].argmax()) if self._label is None else self._card.classes.index(self._label)
         margins = scaled[:, index] - np.logaddexp.reduce(np.delete(scaled, index, 1), 1)
         return Evidence(self._card.classes[index], GRID, self._view, (margins[0] - margins[1:]).round(4).tolist())
+
+
+def find_evidence(
+    model: LoadedModel, pixels: Pixels, view: Box, label: str | None = None, batch_size: int = 16
+) -> tuple[Logits, Evidence]:
+    """The uncovered picture's logits, and the map."""
+    pictures = Occlusion(pixels, view, model.card, label)
+    logits = [row for batch in batched(pictures, batch_size) for row in model.logits(np.stack(batch))]
+    return logits[0], pictures.evidence(logits)

@@ -10,6 +10,7 @@ from fastapi import APIRouter, Request
 from PIL import Image
 from starlette.responses import Response
 
+from bplat.explain import VIEW_OF_OPTION
 from bplat.explain.evidence import Occlusion
 from bplat.explain.maps import parse_query
 from bplat.images.fit import Box
@@ -21,7 +22,6 @@ from bplat.serve.http.routes import ImageRequest, classified, read_request
 from bplat.serve.http.schemas import ExplainParameters
 from bplat.serve.served_model import ImageInput, ImageOutputs
 
-UNUSED = {"maps": ["label"], "evidence": ["layer", "head", "query"]}  # by view: the other view's parameters
 GPU_PASSES = 16  # at a time
 
 router = APIRouter(responses=schemas.REFUSALS)
@@ -31,9 +31,10 @@ router = APIRouter(responses=schemas.REFUSALS)
 async def explain(request: Request) -> Response:
     """Predictions, with `maps` of one head's clusters (501 for a model without any) or with one class's `evidence`."""
     asked = await read_request(request, ExplainParameters)
-    parameters = asked.parameters
-    asked.ignored.extend(name for name in UNUSED[parameters.view] if name in parameters.model_fields_set)
-    return asked.reply(await (_maps(asked) if parameters.view == "maps" else _evidence(asked, request)))
+    view, given = asked.parameters.view, asked.parameters.model_fields_set
+    asked.ignored.extend(name for name, its_view in VIEW_OF_OPTION.items() if name in given and its_view != view)
+    fields = await _maps(asked) if view == "maps" else await _evidence(asked, request)
+    return asked.reply(fields)
 
 
 async def _maps(asked: ImageRequest[ExplainParameters]) -> dict[str, Any]:

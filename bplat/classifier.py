@@ -3,14 +3,18 @@
 from collections.abc import Iterable, Iterator
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from bplat.errors import BplatError, ImageError
-from bplat.images.fit import to_input
+from bplat.explain import check_view
+from bplat.explain.evidence import Evidence, find_evidence
+from bplat.explain.maps import Explainer, Maps
+from bplat.images.decode import as_seen, open_image
+from bplat.images.fit import field_of_view, fit
 from bplat.parallel import batched, map_ahead
 from bplat.runtime.backend import Logits, Outputs, Pixels
 from bplat.runtime.loaded import LoadedModel
@@ -66,6 +70,24 @@ class Classifier:
         assert embeddings is not None
         return embeddings
 
+    def explain(
+        self,
+        image: ImageSource,
+        *,
+        view: Literal["maps", "evidence"] = "maps",
+        label: str | None = None,
+        layer: int | None = None,
+        head: int | None = None,
+        query: tuple[float, float] | None = None,
+    ) -> Maps | Evidence:
+        """What `bplat explain` draws. `label` is for the evidence, and `layer`, `head` and `query` for the maps."""
+        check_view(view, label=label, layer=layer, head=head, query=query)
+        upright, card = self._upright(image), self.card
+        pixels, box = fit(upright, card.size, card.resize), field_of_view(*upright.size, card.resize)
+        if view == "evidence":
+            return find_evidence(self._model, pixels, box, label, self._max_batch)[1]
+        return Explainer(self._model).explain(pixels, box, query or (0.5, 0.5), layer, head or 0)[1]
+
     def logits(self, images: Pixels) -> Logits:
         """uint8 RGB [batch, size, size, 3] to float32 [batch, classes]."""
         size, images = self.card.size, np.ascontiguousarray(images)
@@ -99,13 +121,16 @@ class Classifier:
         return (self._model.run(np.stack(batch)) for batch in batched(decoded, self._max_batch))
 
     def _pixels(self, image: ImageSource) -> Pixels:
+        return fit(self._upright(image), self.card.size, self.card.resize)
+
+    def _upright(self, image: ImageSource) -> Image.Image:
         if isinstance(image, str | PathLike):
             image = Path(image).read_bytes()
         elif isinstance(image, np.ndarray):
             image = _from_array(image)
         if not isinstance(image, bytes | Image.Image):
             raise TypeError(f"expected a path, bytes, a PIL image or an array, not {type(image).__name__}")
-        return to_input(image, self.card.size, self.card.resize)
+        return as_seen(open_image(image, self.card.size) if isinstance(image, bytes) else image, self.card.size)
 
 
 def _check_limits(top_k: int, min_score: float) -> None:
