@@ -8,15 +8,18 @@ from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from PIL import Image, ImageStat
 
 from bplat.card import Card
 from bplat.explain.maps import QueryError
-from bplat.images.fit import PADDING, Box
+from bplat.images.fit import Box
 from bplat.parallel import batched
 from bplat.runtime.backend import Logits, Pixels
 from bplat.runtime.loaded import LoadedModel
 
 GRID = 8
+MAX_LISTED = 20  # classes, in an error
 
 
 @dataclass(frozen=True)
@@ -24,34 +27,52 @@ class Evidence:
     label: str
     grid: int  # cells a side
     view: Box  # what the grid covers: left, top, right, bottom, in fractions of the upright image
-    values: list[float]  # row by row: how far the class's log-odds fall when the cell is covered
+    values: list[float]  # row by row: the mean fall in the class's margin under the covers that hide the cell
 
 
 class Occlusion:
-    """The pictures that a map needs, and the map that their logits give. The caller runs the model in between."""
+    """The pictures that a map needs, and the map that their logits give. The caller runs the model in between.
+
+    A cover is 2 x 2 cells, since one cell seldom hides a whole feature, and it stands on each corner of the grid.
+    """
 
     def __init__(self, pixels: Pixels, view: Box, card: Card, label: str | None = None) -> None:
         if label is not None and label not in card.classes:
-            raise QueryError(f"there is no class {label!r}: the classes are {', '.join(card.classes)}")
+            listed = ", ".join(card.classes[:MAX_LISTED]) + (", ..." if len(card.classes) > MAX_LISTED else "")
+            raise QueryError(f"there is no class {label!r}: the classes are {listed}")
         self._pixels, self._view, self._card, self._label = pixels, view, card, label
+        left, top, right, bottom = view
+        ys, xs = _edges(card.size, bottom - top), _edges(card.size, right - left)
+        self._in_picture = np.outer(np.diff(ys), np.diff(xs)) > 0
+
+        # A fixed grey would look like a defect on a plain surface, and so be evidence itself.
+        self._colour = ImageStat.Stat(Image.fromarray(pixels[ys[0] : ys[-1], xs[0] : xs[-1]])).median
+        rows, columns = _spans(ys), _spans(xs)
+        self._covers = {(y, x): (rows[y], columns[x]) for y, x in product(rows, columns)}
 
     def __len__(self) -> int:
-        return 1 + GRID**2
+        return 1 + len(self._covers)
 
     def __iter__(self) -> Iterator[Pixels]:
         """The picture itself comes first."""
         yield self._pixels
-        edges = np.linspace(0, len(self._pixels), GRID + 1).round().astype(int)
-        for row, column in product(range(GRID), repeat=2):
+        for cover in self._covers.values():
             covered = self._pixels.copy()
-            covered[edges[row] : edges[row + 1], edges[column] : edges[column + 1]] = PADDING
+            covered[cover] = self._colour
             yield covered
 
     def evidence(self, logits: Sequence[Logits]) -> Evidence:
+        """The margin is the log-odds of the class's score, which still moves when the score is nearly 1."""
         scaled = np.array(logits, np.float64) / (self._card.temperature or 1.0)
         index = int(scaled[0].argmax()) if self._label is None else self._card.classes.index(self._label)
-        margins = scaled[:, index] - np.logaddexp.reduce(np.delete(scaled, index, 1), 1)
-        return Evidence(self._card.classes[index], GRID, self._view, (margins[0] - margins[1:]).round(4).tolist())
+        margins = scaled[:, index] - np.logaddexp.reduce(np.delete(scaled, index, axis=1), axis=1)
+
+        falls = np.zeros((GRID + 1, GRID + 1))
+        for corner, margin in zip(self._covers, margins[1:], strict=True):
+            falls[corner] = margins[0] - margin
+        of_four_corners = sliding_window_view(falls, (2, 2)).mean((2, 3))
+        values = np.where(self._in_picture, of_four_corners, 0.0)
+        return Evidence(self._card.classes[index], GRID, self._view, values.round(4).ravel().tolist())
 
 
 def find_evidence(
@@ -61,3 +82,16 @@ def find_evidence(
     pictures = Occlusion(pixels, view, model.card, label)
     logits = [row for batch in batched(pictures, batch_size) for row in model.logits(np.stack(batch))]
     return logits[0], pictures.evidence(logits)
+
+
+def _edges(size: int, extent: float) -> list[int]:
+    """The grid's lines along one side, in pixels. Those in the padding are moved to the picture's own edge."""
+    length = min(size, max(1, round(size / extent)))
+    start = (size - length) // 2
+    return np.linspace(0, size, GRID + 1).round().astype(int).clip(start, start + length).tolist()
+
+
+def _spans(edges: list[int]) -> dict[int, slice]:
+    """By grid line, the pixels of the cells on both its sides. A line with only padding beside it is left out."""
+    spans = {line: slice(edges[max(line - 1, 0)], edges[min(line + 1, GRID)]) for line in range(GRID + 1)}
+    return {line: span for line, span in spans.items() if span.start < span.stop}
