@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from bplat.card import BlockPlaces, Card, Embedding, Export, Precision, Probe
-from bplat.export.layers import Activation, Layers, after_norm, array, batch_norm_affine
+from bplat.export.layers import Activation, Array, Layers, after_norm, array, batch_norm_affine
 from bplat.export.static_clusters import cluster_attention
 from bplat.model import BPLAT
 from bplat.model.block import Block
@@ -64,12 +64,34 @@ def _stem(g: Layers, stem: Stem, card: Card) -> str:
     x = g.transpose(g.cast("image", np.float32), 0, 3, 1, 2)
     x = g.op("Mul", x, scale.astype(np.float32).reshape(3, 1, 1))
     x = g.narrow(g.op("Add", x, shift.astype(np.float32).reshape(3, 1, 1), name="normalised"))
-    for conv, norm in zip(stem.convs, stem.norms, strict=True):
-        scale, shift = batch_norm_affine(norm)  # type: ignore[arg-type]
-        weight = g.values(array(conv.weight) * scale.reshape(-1, 1, 1, 1))  # type: ignore[arg-type]
-        x = g.op("Gelu", g.op("Conv", x, weight, g.values(shift), strides=[2, 2], pads=[1] * 4, kernel_shape=[3, 3]))
+    for weight, bias in _stem_convolutions(stem):
+        side = weight.shape[-1]
+        x = g.op(
+            "Conv", x, g.values(weight), g.values(bias), strides=[2, 2], pads=[side - 2] * 4, kernel_shape=[side] * 2
+        )
+        x = g.op("Gelu", x)
     x = g.op("Mul", g.transpose(x, 0, 2, 3, 1), g.values(array(stem.after.weight)))
     return g.op("Add", x, g.values(array(stem.after.bias)))
+
+
+def _stem_convolutions(stem: Stem) -> list[tuple[Array, Array]]:
+    """Each one's weight and bias, with its BatchNorm folded in, and without the weights that can have no effect.
+
+    A stem that is inherited from a ViT leaves most of its early channels unread, and uses only 2x2 of their 3x3 taps.
+    """
+    layers: list[tuple[Array, Array]] = []
+    for conv, norm in zip(stem.convs, stem.norms, strict=True):
+        scale, bias = batch_norm_affine(norm)  # type: ignore[arg-type]
+        weight = array(conv.weight) * scale.reshape(-1, 1, 1, 1)  # type: ignore[arg-type]
+        if not weight[:, :, 0].any() and not weight[:, :, :, 0].any():  # only these taps reach the padding
+            weight = weight[:, :, 1:, 1:]
+        if layers and weight.any():
+            is_read = weight.any((0, 2, 3))
+            earlier_weight, earlier_bias = layers.pop()
+            layers.append((earlier_weight[is_read], earlier_bias[is_read]))
+            weight = weight[:, is_read]
+        layers.append((weight, bias))
+    return layers
 
 
 def _attention(g: Layers, block: Block, config: Config, x: str, probes: list[Probe]) -> str:
