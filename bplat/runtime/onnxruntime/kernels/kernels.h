@@ -7,6 +7,7 @@
 #define STEP 16 /* every width is a multiple of this, and so of both vector sizes */
 #define TAPS 10 /* rows of a depthwise convolution's weights: nine places and the bias */
 #define ROWS 64 /* in one task of a row-wise operator */
+#define COLUMNS 64 /* outputs in one task of the int8 product, so that threads can share an image of ROWS tokens */
 
 typedef struct {
     const float *gain, *shift;
@@ -52,8 +53,10 @@ typedef struct {
     const int32_t *bounds; /* the first piece of each STEP outputs, and then the number of pieces */
 } Linear;
 
-/* At most ROWS rows. False if memory ran out. */
-bool linear(const Linear *layer, const float *x, int64_t rows, float *out);
+/* At most ROWS rows, to `bytes` [inputs / STEP, rows, STEP]. */
+void quantise_rows(const Linear *layer, const float *x, int64_t rows, uint8_t *bytes);
+/* Outputs first to last - 1 of those rows. `out` is their whole [rows, outputs]. */
+void linear(const Linear *layer, const uint8_t *bytes, int64_t rows, int64_t first, int64_t last, float *out);
 void layer_norm(const Norm *norm, const float *x, int64_t width, float *out);
 void activate(const float *x, int64_t count, float *out);
 /* Channels first to last - 1 of one row of the grid. From here on, `out` is the whole image's [N, width]. */

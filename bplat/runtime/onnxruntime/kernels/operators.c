@@ -1,6 +1,7 @@
 /* The kernels as ONNX Runtime operators. A graph is a user's file, so every shape and index is checked here.
  * Each operator reads its first input as rows, and writes as many. */
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "kernels.h"
@@ -26,6 +27,7 @@ typedef struct {
     Tensor in[MOST_INPUTS];
     int64_t rows, width, outputs, tasks;
     float *out;
+    uint8_t *bytes; /* the first input, quantised */
     int64_t *picks, picks_shape[5];
     atomic_bool out_of_memory;
 } Call;
@@ -36,9 +38,11 @@ typedef struct {
     const char *types;    /* a letter for each input: f for float, i for int32 */
     bool (*plan)(Call *); /* whether the inputs fit; may change `outputs` and `tasks` */
     void (*task)(void *call, size_t index);
-    bool gives_picks; /* as a second output */
+    bool gives_picks;                           /* as a second output */
+    void (*quantise)(void *call, size_t block); /* if given, fills `bytes` before the tasks, ROWS rows at a time */
 } Operator;
 
+static int64_t divide_up(int64_t n, int64_t step) { return (n + step - 1) / step; }
 static int64_t last_row(const Call *c, size_t task) {
     return (int64_t)(task + 1) * ROWS < c->rows ? (int64_t)(task + 1) * ROWS : c->rows;
 }
@@ -82,15 +86,15 @@ static bool all_within(const Tensor *indices, int64_t most) {
 static bool plan_linear(Call *c) {
     const Tensor *in = c->in;
     c->outputs = (in[BOUNDS].count - 1) * STEP;
+    c->tasks *= divide_up(c->outputs, COLUMNS);
     return in[INPUT_STEP].count == 1 && in[SCALES].count == c->outputs && in[BIAS].count == c->outputs &&
            in[PIECES].count * sizeof(int32_t) == in[PLACES].count * sizeof(Piece) &&
            all_within(in + PLACES, c->width / STEP - 1) && all_within(in + BOUNDS, in[PLACES].count);
 }
 
-static void run_linear(void *call, size_t task) {
-    Call *c = call;
+static Linear as_linear(const Call *c) {
     const Tensor *in = c->in;
-    Linear layer = {
+    return (Linear){
         .inputs = c->width,
         .outputs = c->outputs,
         .step = *(float *)in[INPUT_STEP].data,
@@ -100,9 +104,21 @@ static void run_linear(void *call, size_t task) {
         .places = in[PLACES].data,
         .bounds = in[BOUNDS].data,
     };
-    int64_t first = task * ROWS;
-    if (!linear(&layer, row_of(c, first), last_row(c, task) - first, c->out + first * c->outputs))
-        c->out_of_memory = true;
+}
+
+static void quantise_linear(void *call, size_t block) {
+    Call *c = call;
+    Linear layer = as_linear(c);
+    int64_t row = block * ROWS;
+    quantise_rows(&layer, row_of(c, row), last_row(c, block) - row, c->bytes + row * c->width);
+}
+
+static void run_linear(void *call, size_t task) {
+    Call *c = call;
+    Linear layer = as_linear(c);
+    int64_t across = divide_up(c->outputs, COLUMNS), block = task / across, row = block * ROWS;
+    int64_t first = task % across * COLUMNS, last = first + COLUMNS < c->outputs ? first + COLUMNS : c->outputs;
+    linear(&layer, c->bytes + row * c->width, last_row(c, block) - row, first, last, c->out + row * c->outputs);
 }
 
 /* Mix(u [batch, grid, grid, width], taps) */
@@ -188,6 +204,18 @@ static Status read_input(void *context, size_t index, Tensor *tensor) {
     return tensor->count ? NULL : refuse();
 }
 
+static Status out_of_memory(void) { return CreateStatus(ORT_FAIL, "out of memory"); }
+
+static Status run_tasks(const Operator *self, void *context, Call *call) {
+    if (self->quantise) {
+        call->bytes = malloc(call->in[0].count);
+        if (!call->bytes) return out_of_memory();
+        TRY(KernelContext_ParallelFor(context, self->quantise, divide_up(call->rows, ROWS), 0, call));
+    }
+    TRY(KernelContext_ParallelFor(context, self->task, call->tasks, 0, call));
+    return call->out_of_memory ? out_of_memory() : NULL;
+}
+
 static Status compute(void *kernel, void *context) {
     const Operator *self = kernel;
     Call call = {0};
@@ -195,7 +223,7 @@ static Status compute(void *kernel, void *context) {
     if (!call.in[0].rank) return refuse();
     call.outputs = call.width = call.in[0].shape[call.in[0].rank - 1];
     call.rows = call.in[0].count / call.width;
-    call.tasks = (call.rows + ROWS - 1) / ROWS;
+    call.tasks = divide_up(call.rows, ROWS);
     if (call.width % STEP || !self->plan(&call)) return refuse();
 
     void *output, *data;
@@ -207,8 +235,9 @@ static Status compute(void *kernel, void *context) {
         TRY(GetTensorMutableData(output, &data));
         call.picks = data;
     }
-    TRY(KernelContext_ParallelFor(context, self->task, call.tasks, 0, &call));
-    return call.out_of_memory ? CreateStatus(ORT_FAIL, "out of memory") : NULL;
+    Status status = run_tasks(self, context, &call);
+    free(call.bytes);
+    return status;
 }
 
 static const char *name(const CustomOp *op) { return ((const Operator *)op)->name; }
@@ -234,9 +263,9 @@ static void destroy(void *kernel) {}
 static const Operator OPERATORS[] = {
     {SHARED, "Gelu", "f", plan_gelu, run_gelu},
     {SHARED, "Norm", "ffff", plan_norm, run_norm},
-    {SHARED, "Linear", "ffffiii", plan_linear, run_linear},
+    {SHARED, "Linear", "ffffiii", plan_linear, run_linear, .quantise = quantise_linear},
     {SHARED, "Mix", "ff", plan_mix, run_mix},
-    {SHARED, "Attend", "fffifffffff", plan_attend, run_attend, true},
+    {SHARED, "Attend", "fffifffffff", plan_attend, run_attend, .gives_picks = true},
 };
 
 __attribute__((visibility("default"))) Status RegisterCustomOps(void *options, const ApiBase *base) {
