@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bplat.card import Card
 from bplat.errors import BplatError, first_line
 from bplat.families import family_of
 from bplat.runtime.artifact import Artifact
@@ -17,6 +18,14 @@ from bplat.runtime.onnxruntime.int8 import fuse_integer_products
 from bplat.runtime.onnxruntime.session import open_session
 
 KERNELS = "the faster CPU kernels"
+TOKENS_PER_THREAD, MOST_IMAGES_PER_THREAD = 256, 4
+
+
+def images_per_thread(card: Card) -> int:
+    """Enough to repay reading each weight from memory, and few enough that their activations stay in the cache."""
+    patch = card.arguments.get("patch_size")
+    grid = card.size // (patch if isinstance(patch, int) else 16)  # other architectures are taken for a usual ViT
+    return max(1, min(MOST_IMAGES_PER_THREAD, TOKENS_PER_THREAD // max(1, grid) ** 2))
 
 
 def for_cpu(artifact: Artifact, use_kernels: bool = True, tensors: Sequence[str] = ()) -> tuple[bytes, str | None]:
@@ -51,13 +60,15 @@ class CpuSession:
         self.gives_picks = bool(self._picks)
         graph, library = for_cpu(artifact, options.optimise, self._picks)
         self.optimisation = KERNELS if library else None
+        # At a fixed batch, this would make Gemms of a traced graph's int8 products, and then run them in float.
+        disabled = ["MatMulAddFusion"] if export.precision == "int8" else []
         try:
-            self._session = open_session(graph, options.threads, operators=library)
+            self._session = open_session(graph, options.threads, operators=library, disabled_optimizers=disabled)
         except BplatError as error:
             if library:
                 raise OptimisationError(KERNELS, str(error)) from error
             raise
-        largest = min(options.max_batch, options.threads * family_of(card.architecture).images_per_thread(card.size))
+        largest = min(options.max_batch, options.threads * images_per_thread(card))
         self._buckets = [export.batch_size] if export.batch_size else range(1, largest + 1)
         self.batch_sizes: Sequence[int] = sorted({self._buckets[0], self._buckets[-1]})
 

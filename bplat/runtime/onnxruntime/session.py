@@ -1,5 +1,6 @@
 """An ONNX Runtime session that prints nothing and fails in one line."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import onnxruntime as ort
@@ -13,7 +14,11 @@ ort.set_default_logger_severity(FATAL)
 
 
 def open_session(
-    graph: bytes, threads: int, providers: list[Any] | None = None, operators: str | None = None
+    graph: bytes,
+    threads: int,
+    providers: list[Any] | None = None,
+    operators: str | None = None,
+    disabled_optimizers: Sequence[str] = (),
 ) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
@@ -22,7 +27,9 @@ def open_session(
     try:
         if operators:
             options.register_custom_ops_library(operators)
-        session = ort.InferenceSession(graph, options, providers or [CPU], enable_fallback=False)
+        session = ort.InferenceSession(
+            graph, options, providers or [CPU], enable_fallback=False, disabled_optimizers=set(disabled_optimizers)
+        )
     except Exception as error:  # ONNX Runtime's exceptions share no base class
         raise BplatError(f"ONNX Runtime cannot load the graph: {first_line(error)}") from error
     session._model_bytes = None  # a copy of every weight, kept only to change providers
