@@ -9,12 +9,14 @@ from pydantic import TypeAdapter, ValidationError
 from ray import serve
 
 from bplat.errors import BplatError
+from bplat.serve import watchdog
 from bplat.serve.http.app import create_app
 from bplat.serve.http.errors import in_one_line
 from bplat.serve.logs import log_as_json
 from bplat.serve.service import Service
 from bplat.serve.settings import Settings, check_folder, parse_models, split_models
 
+HEALTH_SECONDS = 2  # between two of Ray's checks
 SCALING = {"replicas": 1, "max_replicas": 0, "cpus": 1, "gpus": 0}
 SETTINGS = {setting.name for setting in fields(Settings)} - {"models"} | {"model", "name"}
 
@@ -38,6 +40,7 @@ def application(arguments: dict[str, Any]) -> serve.Application:
         settings,
         threads=settings.threads or max(1, math.floor(scaling["cpus"])),
         device="cuda" if scaling["gpus"] and settings.device == "auto" else settings.device,
+        keep_unsure=settings.keep_unsure and settings.keep_unsure.absolute(),
     )
     services: list[Service] = []  # filled in each replica's own copy
 
@@ -52,6 +55,8 @@ def application(arguments: dict[str, Any]) -> serve.Application:
         def check_health(self) -> None:
             if any(service.faulted for service in services):
                 raise RuntimeError("the GPU failed")  # Ray then replaces this replica
+            if not watchdog.check(HEALTH_SECONDS, settings.deadline_seconds):
+                raise RuntimeError("a call has not returned")
 
     size: dict[str, Any] = {"num_replicas": int(scaling["replicas"])}
     if scaling["max_replicas"]:
@@ -62,6 +67,7 @@ def application(arguments: dict[str, Any]) -> serve.Application:
         ray_actor_options={"num_cpus": scaling["cpus"], "num_gpus": scaling["gpus"]},
         # Ray's default of 5 would never fill a batch. Above our own bound, overload gets our 429.
         max_ongoing_requests=2 * settings.max_pending_images,
+        health_check_period_s=HEALTH_SECONDS,
         **size,
     ).bind()
 

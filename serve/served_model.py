@@ -51,7 +51,9 @@ class ServedModel:
             self.identity["trained"] = False
         self._holders = 1  # the service, until a reload, and each request that is using it
         self._pending_images = limits.images.used
-        self._batcher = Batcher[Pixels, ImageOutputs](self._run_batch, loaded.concurrency, max_batch, self.metrics)
+        self._batcher = Batcher[Pixels, ImageOutputs](
+            self._run_batch, loaded.concurrency, max_batch, loaded.seconds_per_image, self.metrics
+        )
 
     async def infer(self, images: Sequence[Pixels], deadline: float) -> list[ImageOutputs]:
         return await self._batcher.run(images, deadline)

@@ -37,7 +37,7 @@ class Service:
         self.decoder = Decoder(self.limits.decoding, round(settings.max_megapixels * 1e6), self.threads)
         self.draining = self.faulted = False
         self.on_fault: Callable[[], None] = lambda: None
-        self._reloading, self._log_notes = asyncio.Lock(), log_notes
+        self._log_notes = log_notes
 
         self.models: dict[str, ServedModel] = {}  # in the order of settings.models
         for source in settings.models:
@@ -71,11 +71,17 @@ class Service:
             self.faulted = True
             self.on_fault()
 
-    async def reload(self) -> None:
-        async with self._reloading:
-            for name, source in zip(self.names, self.settings.models, strict=True):
-                # A new file may suit another backend, but must not leave the GPU for the CPU.
-                await self._reload(name, ModelSource(source.path, name, device=self.models[name].loaded.device))
+    async def reload(self) -> set[str]:
+        """Returns the names of the models that failed to load, and stay as they were. One call at a time."""
+        log("reloading")
+        failed = set()
+        for name, source in zip(self.names, self.settings.models, strict=True):
+            old = self.models[name]
+            # A new file may suit another backend, but must not leave the GPU for the CPU.
+            await self._reload(name, ModelSource(source.path, name, device=old.loaded.device))
+            if self.models[name] is old:
+                failed.add(name)
+        return failed
 
     async def _reload(self, name: str, source: ModelSource) -> None:
         try:

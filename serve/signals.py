@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 INTERRUPTED = 130  # the exit status that a shell gives for Ctrl-C
 
-postponed: set[int] = set()  # signals that came during start-up, for the server to act on when it is ready
+postponed: set[int] = set()  # signals that came while the models loaded, for the server to act on when it is ready
 
 
 def handle_start_up_signals() -> None:
@@ -32,6 +32,7 @@ def exit_at_once(status: int) -> NoReturn:
 
 def load_interruptibly(load: Callable[[], T]) -> T:
     """Python runs a signal's handler in the main thread, between two instructions. So another thread does the work."""
+    postponed.clear()  # this load answers any SIGHUP so far
     with ThreadPoolExecutor(1, "load") as thread:
         loading = thread.submit(load)
         while not loading.done():

@@ -1,4 +1,4 @@
-"""One process's server: reloading on SIGHUP, draining on SIGTERM, and the exit status."""
+"""One process's server: reloading on SIGHUP, draining on SIGTERM, watching its threads, and the exit status."""
 
 import asyncio
 import os
@@ -10,6 +10,7 @@ from functools import partial
 
 import uvicorn
 
+from bplat.serve import watchdog
 from bplat.serve.http.app import create_app
 from bplat.serve.http.connections import Connections, HttpProtocol
 from bplat.serve.http.exchange import DISCARD_SECONDS
@@ -18,7 +19,8 @@ from bplat.serve.service import Service
 from bplat.serve.settings import Settings
 from bplat.serve.signals import exit_at_once, postponed
 
-DEVICE_FAULT = 3  # the exit status
+DEVICE_FAULT, FROZEN = 3, 4  # exit statuses
+WATCH_SECONDS = 0.5
 FIRST_BYTES_SECONDS = 0.1  # at shutdown, for a connection that was just accepted to show that it is not idle
 
 
@@ -55,17 +57,22 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=grace_seconds(settings),
         )
         super().__init__(config)
-        self.service, self._reloads = service, set[asyncio.Task[None]]()
+        self.service, self._tasks = service, list[asyncio.Task[None]]()
+        self._reload_wanted = asyncio.Event()
+        self._reloading = self._frozen = False
         service.on_fault = self.stop
 
     @property
     def exit_status(self) -> int:
-        return DEVICE_FAULT if self.service.faulted else 0
+        if self.service.faulted:
+            return DEVICE_FAULT
+        return FROZEN if self._frozen else 0
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         for listener in sockets or []:
             log_ready(listener, **describe(self.service), workers=1)
+        self._tasks += [asyncio.create_task(self._watch()), asyncio.create_task(self._reload_when_asked())]
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         for server in self.servers:
@@ -73,7 +80,7 @@ class Server(uvicorn.Server):
         await asyncio.sleep(FIRST_BYTES_SECONDS)
         await super().shutdown(sockets)
         self.service.unsure.flush()
-        if self._reloads or self.service.faulted or self.force_exit:
+        if self._reloading or watchdog.any_call_is_running() or self.service.faulted or self.force_exit:
             exit_at_once(self.exit_status)
 
     @contextmanager
@@ -82,7 +89,7 @@ class Server(uvicorn.Server):
         loop = asyncio.get_running_loop()
         actions = {signal.SIGTERM: self.drain, signal.SIGINT: self.interrupt}
         if os.name == "posix":
-            actions[signal.SIGHUP] = self._start_reload
+            actions[signal.SIGHUP] = self._reload_wanted.set
         for number, action in actions.items():
             signal.signal(number, lambda *_, action=action: loop.call_soon_threadsafe(action))
         for postponed_number in postponed:
@@ -107,7 +114,20 @@ class Server(uvicorn.Server):
     async def reload(self) -> None:
         await self.service.reload()
 
-    def _start_reload(self) -> None:
-        task = asyncio.create_task(self.reload())
-        self._reloads.add(task)
-        task.add_done_callback(self._reloads.discard)
+    def heartbeat(self) -> None:
+        """Called in every WATCH_SECONDS for which the event loop runs."""
+
+    async def _watch(self) -> None:
+        while watchdog.check(WATCH_SECONDS, self.service.settings.deadline_seconds):
+            self.heartbeat()
+            await asyncio.sleep(WATCH_SECONDS)
+        self._frozen = self.force_exit = True
+        self.stop()
+
+    async def _reload_when_asked(self) -> None:
+        """However many signals come during a reload, one more answers them all."""
+        while await self._reload_wanted.wait():
+            self._reload_wanted.clear()
+            self._reloading = True
+            await self.reload()
+            self._reloading = False

@@ -12,11 +12,15 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from bplat.serve.monitoring.metrics import ModelMetrics
+from bplat.serve.watchdog import watched
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 BATCH_SECONDS = 0.1  # a batch that takes longer than this gains no throughput, and delays all its members
+FROZEN_FACTOR = 20  # a batch that takes this many times as long as expected is taken never to end
+FUNCTION_SECONDS = 0.001  # the first guess for one of the functions that `Threads` runs
+LONGEST_FUNCTION_SECONDS = 300  # they differ too much to be judged by their average, and some wait for memory
 
 
 @dataclass(slots=True, eq=False)
@@ -30,7 +34,8 @@ class _Job(Generic[T, R]):
 class Batcher(Generic[T, R]):
     """Runs up to `threads` batches at once. Used only from the event loop.
 
-    An exception among `run_batch`'s results fails that item alone.
+    An exception among `run_batch`'s results fails that item alone. `seconds_each` is what an item is expected to take,
+    until some have been timed.
     """
 
     def __init__(
@@ -38,13 +43,15 @@ class Batcher(Generic[T, R]):
         run_batch: Callable[[list[T]], Sequence[R | Exception]],
         threads: int,
         max_batch: int,
+        seconds_each: float,
         metrics: ModelMetrics | None = None,
     ) -> None:
         self._run_batch, self._threads, self._max_batch, self._metrics = run_batch, threads, max_batch, metrics
         self._pool = ThreadPoolExecutor(threads, "batch")
         self._queue: OrderedDict[_Job[T, R], None] = OrderedDict()  # a queue that can be left at any place
         self._running = 0
-        self._seconds_each = BATCH_SECONDS  # a moving average over items
+        self._first_guess = seconds_each
+        self._seconds_each = seconds_each  # a moving average over items
 
     async def run(self, items: Sequence[T], deadline: float) -> list[R]:
         """`deadline` is on time.monotonic's clock. If the caller is cancelled, its items leave the queue at once."""
@@ -52,7 +59,8 @@ class Batcher(Generic[T, R]):
         jobs: list[_Job[T, R]] = [_Job(item, loop.create_future(), deadline, now) for item in items]
         self._queue.update(dict.fromkeys(jobs))
         self._count_waiting(len(jobs))
-        self._dispatch()
+        if len(self._queue) == len(jobs):  # otherwise a dispatch is due already, or every thread is busy
+            loop.call_soon(self._dispatch)  # not at once, so that requests which woke together share a batch
         try:
             return [await job.answer for job in jobs]
         except BaseException:
@@ -104,7 +112,12 @@ class Batcher(Generic[T, R]):
 
     def _timed(self, items: list[T]) -> tuple[Sequence[R | Exception], float]:
         start = time.perf_counter()
-        return self._run_batch(items), time.perf_counter() - start
+        results = watched(self._run_batch, items, self._allowed_seconds(len(items)))
+        return results, time.perf_counter() - start
+
+    def _allowed_seconds(self, items: int) -> float:
+        """The average alone could mislead: a lone request to a CPU runs on every core, and a batch on one."""
+        return FROZEN_FACTOR * items * max(self._seconds_each, self._first_guess)
 
     def _tell_loop(self, loop: asyncio.AbstractEventLoop, jobs: list[_Job[T, R]], call: Future[Any]) -> None:
         with suppress(RuntimeError):  # the loop is closed: the callers had left, and the service has stopped
@@ -133,8 +146,11 @@ class Threads(Batcher[Callable[[], Any], Any]):
     """Runs functions. A plain pool's queue would keep the work of a caller who has left, and all its data."""
 
     def __init__(self, threads: int, max_batch: int = 1) -> None:
-        super().__init__(lambda calls: [call() for call in calls], threads, max_batch)
+        super().__init__(lambda calls: [call() for call in calls], threads, max_batch, FUNCTION_SECONDS)
 
     async def call(self, work: Callable[[], R]) -> R:
         (result,) = await self.run([work], math.inf)
         return result
+
+    def _allowed_seconds(self, items: int) -> float:
+        return LONGEST_FUNCTION_SECONDS

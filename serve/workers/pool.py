@@ -1,10 +1,6 @@
-"""The set of workers: starting them, and replacing one that dies."""
+"""The set of workers: starting them, keeping them on the same models, and replacing one that dies or freezes."""
 
-import multiprocessing
-import os
 import signal
-import socket
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,69 +11,10 @@ from bplat.serve.logs import log
 from bplat.serve.monitoring.metrics import Metrics
 from bplat.serve.scheduling.limits import Limits
 from bplat.serve.settings import Settings
-from bplat.serve.workers.worker import WorkerPlan, WorkerReport, run_worker
+from bplat.serve.workers.process import WorkerProcess
+from bplat.serve.workers.worker import WorkerPlan, WorkerReport
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 LONGEST_RETRY_SECONDS = 30
-
-
-class WorkerProcess:
-    """A handle on one worker. It is forked, so that it starts quickly and shares the limits' counters."""
-
-    def __init__(self, plan: WorkerPlan, inherited: list[Callable[[], None]]) -> None:
-        self.index = plan.index
-        self.report: WorkerReport | None = None  # None until it is ready
-        self.failure: Exception | None = None  # why it did not start
-        self._connections, connections = socket.socketpair()
-        self._connections.setblocking(False)
-        self.reports, reports = multiprocessing.Pipe(duplex=False)
-
-        def run() -> None:
-            for close in (*inherited, self.close):  # the fork copied the supervisor's sockets and pipes
-                close()
-            sys.exit(run_worker(plan, connections, reports))
-
-        self.process = multiprocessing.get_context("fork").Process(target=run)
-        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # or the supervisor's handlers could run in the worker
-        try:
-            self.process.start()
-        finally:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-            connections.close()
-            reports.close()
-
-    def read_report(self) -> bool:
-        """False if there are no more: the worker has ended."""
-        try:
-            message = self.reports.recv()
-        except (EOFError, OSError):
-            return False
-        if isinstance(message, WorkerReport):
-            self.report = message
-        else:
-            self.failure = message
-        return True
-
-    def hand_over(self, connection: socket.socket) -> bool:
-        """False if the worker is not ready, is stopping, or is far behind."""
-        try:
-            return self.report is not None and socket.send_fds(self._connections, [b"c"], [connection.fileno()]) > 0
-        except OSError:
-            return False
-
-    def send_signal(self, number: int) -> None:
-        if self.process.pid and self.process.is_alive():
-            os.kill(self.process.pid, number)
-
-    def stop(self) -> None:
-        """It answers the requests that it has, and exits."""
-        self._connections.close()
-        if self.report is None:
-            self.process.kill()
-
-    def close(self) -> None:
-        self._connections.close()
-        self.reports.close()
 
 
 class Pool:
@@ -104,18 +41,17 @@ class Pool:
         for worker in self.living:
             worker.send_signal(number)
 
-    def on_report(self, report: WorkerReport) -> None:
-        """Later workers take these names, backends and devices, so that none can quietly serve from the CPU."""
-        self._settings = replace(self._settings, models=report.sources)
-
-    def on_ready(self, worker: WorkerProcess) -> None:
+    def on_report(self, worker: WorkerProcess, is_new: bool) -> None:
+        """It has loaded its models, for the first time or again."""
         assert worker.report
+        # Later workers take these names, backends and devices, so that none can quietly serve from the CPU.
+        self._settings = replace(self._settings, models=worker.report.sources)
         if not self._first_is_ready:
             self._after_first(worker, worker.report)
-        if self.started:
+        if is_new and self.started:
             self._retry_seconds = 1
             log("a worker is ready", worker=worker.index, pid=worker.process.pid)
-        self._reload_any_behind(worker.report)
+        self._converge(worker, worker.report)
         self._note_if_all_are_ready()
 
     def remove(self, worker: WorkerProcess) -> int:
@@ -134,7 +70,7 @@ class Pool:
             log("a worker ended: starting another", "warning", **which)
             self._due[worker.index] = 0
             return
-        cause = worker.failure or BplatError(f"a worker ended as it started, with status {status}")
+        cause = worker.failure or BplatError(f"a worker ended as it started, {_ending(status)}")
         if not self.started and self.living:  # as on a GPU in exclusive mode, or whose memory is full
             self.count -= 1
             log(f"a worker failed to start: going on with {self.count}", "warning", **which, cause=str(cause))
@@ -158,10 +94,19 @@ class Pool:
             self.remove(worker)
         self._due = dict.fromkeys(range(len(self.living), self.count), 0.0)
 
-    def _reload_any_behind(self, report: WorkerReport) -> None:
-        """`report` is from the worker that read the files last."""
-        behind = [other for other in self.living if other.report and other.report.artifacts != report.artifacts]
-        if behind:
+    def _converge(self, worker: WorkerProcess, report: WorkerReport) -> None:
+        """Have all serve the same files. `worker` read them last, and one that is still reading will report later."""
+        settled = [other for other in self.living if not (other.loading or other.stopping)]
+        differing = [other for other in settled if other.differences(report)]
+        if any(other.differences(report) & report.failed for other in differing):
+            which = {"worker": worker.index, "pid": worker.process.pid}
+            log("a worker could not reload, and differs from the others: replacing it", "warning", **which)
+            worker.stop()
+        elif differing:
             log("a model's file has changed since the other workers loaded it: reloading them to match", "warning")
-        for other in behind:
-            other.send_signal(signal.SIGHUP)
+            for other in differing:
+                other.send_signal(signal.SIGHUP)
+
+
+def _ending(status: int) -> str:
+    return f"by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"

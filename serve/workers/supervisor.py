@@ -17,7 +17,8 @@ from bplat.serve.logs import log
 from bplat.serve.scheduling.limits import Limits
 from bplat.serve.settings import Settings
 from bplat.serve.signals import INTERRUPTED
-from bplat.serve.workers.pool import SIGNALS, Pool, WorkerProcess
+from bplat.serve.workers.pool import Pool
+from bplat.serve.workers.process import SIGNALS, WorkerProcess
 
 FLUSH_SECONDS = 3  # for a worker that has answered its last request to write what it still holds
 TICK_SECONDS = 0.1  # the longest that a signal, or a worker that is due, waits
@@ -46,6 +47,7 @@ class _Supervisor:
         self._signals: list[int] = []  # received, and not yet acted on
         self._status, self._ending = 0, False
         self._stop_at = self._kill_at = math.inf  # on time.monotonic's clock
+        self._watched_at = time.monotonic()
 
     def run(self) -> int:
         for number in SIGNALS:
@@ -62,17 +64,25 @@ class _Supervisor:
     def _step(self) -> None:
         if not self._ending:
             self._pool.start_due()
+        self._watch()
         reporting = self._wait()
         while self._signals:
             self._on_signal(self._signals.pop(0))
         for worker in reporting:
-            self._on_report(worker)
+            self._on_message(worker)
         self._acceptor.deal(self._pool.living)
         if time.monotonic() >= self._stop_at:
             self._stop()
 
+    def _watch(self) -> None:
+        """Time in which this process could not run does not count against a worker, which may have fared no better."""
+        now = time.monotonic()
+        for worker in self._pool.living:
+            worker.watch(min(now - self._watched_at, 2 * TICK_SECONDS))
+        self._watched_at = now
+
     def _wait(self) -> list[WorkerProcess]:
-        """Until a connection, a report or the next tick comes. Returns the workers that have a report."""
+        """Until a connection, a message or the next tick comes. Returns the workers that have a message."""
         workers, acceptor = self._pool.living, self._acceptor
         listeners = [acceptor.listener] if acceptor.listening and not acceptor.waiting else []
         seconds = min(RETRY_SECONDS if acceptor.waiting else TICK_SECONDS, self._stop_at - time.monotonic())
@@ -92,14 +102,12 @@ class _Supervisor:
         elif not self._ending:
             self._drain()
 
-    def _on_report(self, worker: WorkerProcess) -> None:
-        was_ready = worker.report is not None
-        if not worker.read_report():
+    def _on_message(self, worker: WorkerProcess) -> None:
+        earlier = worker.report
+        if not worker.read_message():
             self._on_exit(worker, self._pool.remove(worker))
-        elif worker.report and not self._ending:
-            self._pool.on_report(worker.report)
-            if not was_ready:
-                self._pool.on_ready(worker)
+        elif worker.report is not earlier and not (self._ending or worker.stopping):
+            self._pool.on_report(worker, is_new=earlier is None)
         if self._pool.started and not (self._acceptor.listening or self._ending):
             self._acceptor.listen()
             description = next(each.report.description for each in self._pool.living if each.report)

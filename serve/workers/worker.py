@@ -8,6 +8,7 @@ import threading
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
 from multiprocessing.connection import Connection
 
@@ -39,9 +40,17 @@ class WorkerReport:
     """What a worker tells the supervisor when it is ready, and after each reload."""
 
     artifacts: dict[str, str]  # by the model's name
+    failed: set[str]  # the models that it could not reload just now
     sources: tuple[ModelSource, ...]
     description: dict[str, object]
     limit: WorkerLimit | None  # if this worker measured it
+
+
+class Notice(Enum):
+    """What a worker tells the supervisor between its reports."""
+
+    HEARTBEAT = auto()
+    RELOADING = auto()
 
 
 def run_worker(plan: WorkerPlan, channel: socket.socket, reports: Connection) -> int:
@@ -99,11 +108,14 @@ class _WorkerServer(Server):
         await super().startup(sockets)
         self._channel.setblocking(False)
         asyncio.get_running_loop().add_reader(self._channel, self._adopt_connections)
-        self._report()
+        self._report(failed=set())
 
     async def reload(self) -> None:
-        await super().reload()
-        self._report()
+        self._reports.send(Notice.RELOADING)
+        self._report(failed=await self.service.reload())
+
+    def heartbeat(self) -> None:
+        self._reports.send(Notice.HEARTBEAT)
 
     def interrupt(self) -> None:
         """Ctrl-C reaches the supervisor too, which decides."""
@@ -113,9 +125,9 @@ class _WorkerServer(Server):
         with suppress(OSError):
             self._channel.shutdown(socket.SHUT_RD)  # what was sent still arrives; the rest goes to other workers
 
-    def _report(self) -> None:
+    def _report(self, failed: set[str]) -> None:
         artifacts = {name: model.loaded.artifact_id for name, model in self.service.models.items()}
-        self._reports.send(WorkerReport(artifacts, self.service.sources, describe(self.service), self._limit))
+        self._reports.send(WorkerReport(artifacts, failed, self.service.sources, describe(self.service), self._limit))
 
     def _adopt_connections(self) -> None:
         loop = asyncio.get_running_loop()

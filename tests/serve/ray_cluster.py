@@ -49,7 +49,7 @@ if __name__ == "__main__":
     ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=10**8, log_to_driver=False)
     serve.start(http_options={"host": "127.0.0.1", "port": port})
     models = {"model": [pretrained.GRAPH, f"second={pretrained.GRAPH}"], "backend": "onnxruntime", "device": "cpu"}
-    serve.run(application(models | {"replicas": "2", "cpus": "0.5"}))
+    serve.run(application(models | {"replicas": "2", "cpus": "0.5", "keep_unsure": "kept", "unsure_below": "1"}))
     client, seen, stop = (
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False),
         [],

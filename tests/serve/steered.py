@@ -8,15 +8,17 @@ import gc
 import os
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from bplat import progress
 from bplat.cli import main
-from bplat.errors import DeviceFaultError, OutOfMemoryError
+from bplat.errors import BplatError, DeviceFaultError, OutOfMemoryError
 from bplat.runtime import choice
 from bplat.runtime.loaded import LoadedModel
+from bplat.serve import watchdog
 from bplat.serve.http import routes
 from bplat.serve.scheduling import batcher, decoder
 from bplat.serve.workers import worker
@@ -41,6 +43,14 @@ def init(self, *arguments, **options):
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT])
         Path("building").touch()
         ctypes.CDLL(None).sleep(600)
+    with suppress(FileNotFoundError):  # as a library that holds the interpreter's lock; one load takes the file
+        Path("selfish-build").unlink()
+        ctypes.PyDLL(None).sleep(watchdog.FROZEN_SECONDS + 1)
+    while Path("hold-loads").exists():
+        Path(f"loading-{os.getpid()}").touch()
+        time.sleep(0.01)
+    if Path(f"fail-loads-{os.getpid()}").exists():
+        raise BplatError("no room for the model")
     if Path("chatter").exists():
         os.write(2, b"from C\n")
         print("from print", flush=True)
@@ -51,6 +61,8 @@ def init(self, *arguments, **options):
         self.device = "cuda:0"
     else:
         real_init(self, *arguments, **options)
+    if asked("slow", self):
+        self.seconds_per_image = 1
     self.steered = True  # from here on, so that the self-test is left alone
 
 
@@ -90,6 +102,8 @@ if __name__ == "__main__":
     gc.disable()  # so that a test sees whatever only a collection would free
     if Path("long-batches").exists():  # or a batch that a test holds up would make the model look too slow to batch
         batcher.BATCH_SECONDS = 10
+    if Path("impatient").exists():
+        watchdog.FROZEN_SECONDS, watchdog.RESTART_SECONDS = 4, 30
     if Path("null-gpu").exists():  # it computes nothing, so the self-test would refuse it
         choice.run_self_test = lambda backend, card: None
     if Path("gpu").exists():

@@ -18,12 +18,12 @@ LATER = 10**6
 class Rig:
     """Each item takes `seconds_each`, and gives itself back."""
 
-    def __init__(self, monkeypatch, seconds_each, threads=1, max_batch=4):
+    def __init__(self, monkeypatch, seconds_each, threads=1, max_batch=4, guess=None):
         self.now, self.seconds_each, self.batches, self.open = 0.0, seconds_each, [], threading.Event()
         clock = SimpleNamespace(monotonic=lambda: self.now, perf_counter=lambda: self.now)
         monkeypatch.setattr(batcher, "time", clock)
         metrics = ModelMetrics(Metrics(Limits(Settings())), "m")
-        self.batcher = batcher.Batcher(self.run_batch, threads, max_batch, metrics)
+        self.batcher = batcher.Batcher(self.run_batch, threads, max_batch, guess or seconds_each, metrics)
 
     def run_batch(self, items):
         self.batches.append(items)
@@ -33,18 +33,14 @@ class Rig:
             raise RuntimeError
         return [ValueError() if item == "bad" else item for item in items]
 
-    async def learn_the_speed(self):
-        self.open.set()
-        for _ in range(40):
-            await self.batcher.run(["warm"], LATER)
-        self.batches.clear()
-        self.open.clear()
-
     async def queue(self, items, seconds_left=None):
         """One request for each item. The first begins at once, and holds up the rest."""
         deadlines = [self.now + left for left in seconds_left or [LATER] * len(items)]
-        tasks = [asyncio.create_task(self.batcher.run([item], end)) for item, end in zip(items, deadlines, strict=True)]
-        await asyncio.sleep(0)
+        tasks = []
+        for item, end in zip(items, deadlines, strict=True):
+            tasks.append(asyncio.create_task(self.batcher.run([item], end)))
+            await asyncio.sleep(0)
+            await asyncio.sleep(0)
         return tasks
 
     async def finish(self, tasks):
@@ -55,7 +51,6 @@ class Rig:
 
     def play(self, items, seconds_left=None):
         async def scenario():
-            await self.learn_the_speed()
             return await self.finish(await self.queue(items, seconds_left))
 
         return asyncio.run(scenario())
@@ -67,15 +62,29 @@ def test_a_lone_item_starts_at_once_and_those_that_wait_are_batched_in_order(mon
     assert rig.batches == [[0], [1, 2, 3, 4], [5, 6]]
 
 
+def test_requests_that_arrive_together_share_a_batch_from_the_first(monkeypatch):
+    async def scenario():
+        await rig.finish([asyncio.create_task(rig.batcher.run([item], 0.12)) for item in range(3)])
+
+    rig = Rig(monkeypatch, 0.001)
+    asyncio.run(scenario())
+    assert rig.batches == [[0, 1, 2]]
+
+
 def test_a_slow_models_batches_stay_short(monkeypatch):
     rig = Rig(monkeypatch, 0.04)
     rig.play(list(range(5)))
     assert rig.batches == [[0], [1, 2], [3, 4]]
 
 
+def test_a_wrong_first_guess_gives_way_to_what_is_measured(monkeypatch):
+    rig = Rig(monkeypatch, 0.001, guess=0.2)
+    rig.play(list(range(30)))
+    assert (len(rig.batches[1]), max(map(len, rig.batches))) == (1, 4)
+
+
 def test_one_requests_items_are_split_between_the_idle_threads(monkeypatch):
     async def scenario():
-        await rig.learn_the_speed()
         rig.open.set()
         assert await rig.batcher.run(range(6), LATER) == list(range(6))
         rig.batcher.close()

@@ -76,19 +76,24 @@ def test_expired_and_abandoned_requests_are_not_computed_and_health_still_answer
 def test_waiting_requests_are_gathered_into_batches_where_a_bad_image_fails_alone(eager):
     bodies = [PICTURE, PICTURE[:-40], CAT.read_bytes(), b"text", drawn_png(2), PICTURE]
     with steering("long-batches"), serving(command=STEERED) as server, ThreadPoolExecutor(len(bodies) + 1) as pool:
-        for _ in range(20):  # batches grow once the model is known to be quick
-            server.post("/classify", content=PICTURE)
         with steering("hold"):
             pool.submit(server.post, "/classify", content=PICTURE)
-            until(lambda: server.metric("bplat_stage_seconds_count", stage="queue") == 21)
+            until(lambda: server.metric("bplat_stage_seconds_count", stage="queue") == 1)
             replies = [pool.submit(server.post, "/classify", content=body) for body in bodies]
             until(lambda: server.metric("bplat_queue_depth") == 4)  # the bad images never reach it
         assert [reply.result().status_code for reply in replies] == [200, 400, 200, 415, 200, 200]
-        assert server.metric("bplat_batch_size_sum") == 21 + 4
-        assert server.metric("bplat_batch_size_count") == 21 + 1
+        assert server.metric("bplat_batch_size_sum") == 1 + 4
+        assert server.metric("bplat_batch_size_count") == 1 + 1
         for place in (0, 2, 4, 5):
             best = replies[place].result().json()["predictions"][0]
             assert best["score"] == pytest.approx(eager.classify(bodies[place])[0].score, abs=1e-5)
+
+
+def test_the_first_request_is_not_dropped_on_a_guess_that_its_images_are_slow():
+    with serving("--threads", 1, "--deadline-seconds", 0.12) as server:
+        reply = server.post("/classify/batch", files=[("file", PICTURE)] * 2)
+        # On a busy machine the deadline may really pass.
+        assert reply.status_code == 200 or server.logged(reply.headers["x-request-id"])["ms"] > 60
 
 
 def test_a_bug_shows_no_detail_a_lack_of_memory_fails_one_request_and_a_device_fault_ends_the_process():

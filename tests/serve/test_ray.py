@@ -16,4 +16,5 @@ def test_killing_one_of_two_replicas_loses_only_the_requests_that_it_held(eager)
     assert "empty" in seen["refusal"]["error"]
     assert seen["models"] == [eager.card.name, "second"]
     assert (seen["second"]["model"], seen["second"]["ignored"]) == ("second", ["x"])
+    assert len(list(Path("kept", eager.card.name, label).iterdir())) == 1  # once, by two replicas
     assert seen["statuses"] == [200, 200, 404]

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -131,6 +132,17 @@ def test_a_signal_to_stop_loses_no_request_and_leaves_no_worker(number, drain):
             assert upload.recv(100).startswith(b"HTTP/1.1 200")
         assert server.process.wait(30) == 0
         assert not any(map(alive, workers))
+
+
+def test_workers_need_no_room_in_dev_shm():
+    isolated = ("unshare", "--map-root-user", "--mount", "sh", "-c")
+    fill = "mount -t tmpfs -o size=4k full /dev/shm && head -c 4096 /dev/zero > /dev/shm/full"
+    if not shutil.which("unshare") or subprocess.run([*isolated, fill], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
+    command = (*isolated, f'{fill} && exec "$@"', "sh", *STEERED)
+    with serving("--workers", 2, command=command) as server:
+        assert [classify(server).status_code for _ in range(2)] == [200, 200]
+        assert server.metric("bplat_requests_total", route="/classify") == 2
 
 
 def test_one_workers_device_fault_ends_the_whole_service():
