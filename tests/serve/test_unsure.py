@@ -90,6 +90,16 @@ def test_a_repeat_is_saved_once_wherever_it_has_been_moved(index):
     assert len(unlabelled_samples(KEPT)) == 1
 
 
+def test_a_corrected_folder_is_a_data_set_even_if_a_subfolder_is_left_empty():
+    keeper = Keeper()
+    for seed, label in enumerate(["bird", "cat", "dog"]):
+        keeper.offer(drawn_png(seed), label)
+    keeper.results()
+    (wrong,) = (KEPT / "bird").iterdir()
+    wrong.rename(KEPT / "cat" / wrong.name)
+    assert [sample.label for sample in open_dataset(KEPT, quiet=True).splits["train"]] == ["cat", "cat", "dog"]
+
+
 def test_classes_with_odd_names_stay_inside_and_are_read_back():
     same = ["hot dog", ".NET", "..", ".", "README", "猫", "a\\b", "50%2F", "-rf", "café", "x" * 255]
     changed = {"../x": "..%2Fx", "/etc/x": "%2Fetc%2Fx", "a\0b\n": "a%00b%0A"}
