@@ -38,10 +38,6 @@ class Family:
         """What is added to the loss of the batch that `model` has just seen."""
         return 0.0
 
-    def images_per_thread(self, size: int) -> int:
-        """On a CPU, a batch that outgrows the cache is slower per image."""
-        return 1
-
 
 class BplatFamily(Family):
     graph_writer = "static"
@@ -66,9 +62,6 @@ class BplatFamily(Family):
 
     def extra_loss(self, model: Any, recipe: Any) -> "Tensor":
         return recipe.centroid_loss * model.centroid_loss()
-
-    def images_per_thread(self, size: int) -> int:
-        return 4 if self.variant == "n" and size <= 64 else 1
 
     def _default_patch(self, size: int) -> int:
         from bplat.model.config import VARIANTS, default_patch

@@ -77,7 +77,7 @@ def untrained(variant: str, size: int, **arguments: int) -> tuple[nn.Module, Car
     card = Card(
         name=f"bplat-{variant}-untrained",
         architecture=f"bplat_{variant}",
-        arguments={"img_size": size, **arguments},
+        arguments=family_of(f"bplat_{variant}").arguments_for(size, arguments),
         size=size,
         resize="squash",
         mean=list(IMAGENET_DEFAULT_MEAN),
