@@ -9,6 +9,7 @@
 #define AVX2 __attribute__((target("avx2")))
 #define FRACTION_BITS 22 /* of a weight; a pixel takes 8 more, and overshoot the last 2 */
 #define HALF (1 << (FRACTION_BITS - 1))
+#define ROWS 4 /* that are narrowed at once, and share the loading of the weights */
 
 /* How Pillow lends an image: the first fields of Arrow's C data interface. The one child's second buffer is RGBX. */
 typedef struct ArrowArray {
@@ -51,37 +52,41 @@ static AVX2 Window *windows(int inputs, float start, float end, int outputs) {
     return all;
 }
 
-static inline AVX2 __m256i two_everywhere(const void *pair) { return _mm256_broadcastq_epi64(_mm_loadu_si64(pair)); }
-
-/* `two` holds two RGBX pixels. Their reds, greens and blues, side by side in 32 bits each, times their `weights`. */
-static inline AVX2 __m256i weighted(__m256i two, __m256i weights) {
-    const int byte = 0x80808000, none = 0x80808080; /* to the shuffle, 0x80 means zero */
-    __m256i order = _mm256_setr_epi32(byte + 0, byte + 4, byte + 1, byte + 5, byte + 2, byte + 6, none, none);
-    return _mm256_mullo_epi32(_mm256_shuffle_epi8(two, order), weights);
+/* Adds two RGBX pixels times their weights: the first's channels to the low half of `sums`, the second's to the high. */
+static inline AVX2 __m256i add_two(__m256i sums, __m128i pixels, __m256i weights) {
+    return _mm256_add_epi32(sums, _mm256_mullo_epi32(_mm256_cvtepu8_epi32(pixels), weights));
 }
 
-/* An RGBX row to an RGB row of `width` pixels. It writes one byte past the end. */
-static AVX2 void resize_row(const uint32_t *row, const Window *columns, int width, uint8_t *resized) {
-    for (int x = 0; x < width; x++) {
-        const uint32_t *pixels = row + columns[x].first;
+/* ROWS RGBX rows to RGB rows of `width` pixels. It writes one byte past the end of each. */
+static AVX2 void narrow_rows(const uint32_t *rows[ROWS], const Window *columns, int width, uint8_t *narrowed[ROWS]) {
+    for (size_t x = 0; x < (size_t)width; x++) {
+        size_t at = columns[x].first, end = at + columns[x].count;
         const int32_t *weights = columns[x].weights;
-        __m256i sums = _mm256_set1_epi64x(HALF);
-        int k = columns[x].count % 2;
-        if (k) sums = _mm256_add_epi32(sums, weighted(_mm256_set1_epi64x(*pixels), _mm256_set1_epi32(*weights)));
-        for (; k < columns[x].count; k += 2)
-            sums = _mm256_add_epi32(sums, weighted(two_everywhere(pixels + k), two_everywhere(weights + k)));
-        __m128i pixel = _mm_hadd_epi32(_mm256_castsi256_si128(sums), _mm256_extracti128_si256(sums, 1));
-        pixel = _mm_srai_epi32(pixel, FRACTION_BITS);
-        pixel = _mm_packs_epi32(pixel, pixel);
-        _mm_storeu_si32(resized + 3 * x, _mm_packus_epi16(pixel, pixel));
+        __m256i sums[ROWS];
+        for (int r = 0; r < ROWS; r++) sums[r] = _mm256_set1_epi32(HALF / 2);
+        for (; at + 1 < end; at += 2, weights += 2) {
+            __m256i both = _mm256_setr_m128i(_mm_set1_epi32(weights[0]), _mm_set1_epi32(weights[1]));
+            for (int r = 0; r < ROWS; r++) sums[r] = add_two(sums[r], _mm_loadu_si64(rows[r] + at), both);
+        }
+        if (at < end)
+            for (int r = 0; r < ROWS; r++)
+                sums[r] = add_two(sums[r], _mm_loadu_si32(rows[r] + at), _mm256_set1_epi32(*weights));
+        for (int r = 0; r < ROWS; r++) {
+            __m128i pixel = _mm_add_epi32(_mm256_castsi256_si128(sums[r]), _mm256_extracti128_si256(sums[r], 1));
+            pixel = _mm_srai_epi32(pixel, FRACTION_BITS);
+            pixel = _mm_packs_epi32(pixel, pixel);
+            _mm_storeu_si32(narrowed[r] + 3 * x, _mm_packus_epi16(pixel, pixel));
+        }
     }
 }
 
-/* The weighted sum of a window's rows, each of `length` bytes. The compiler vectorises these loops. */
+/* The weighted sum of a window's rows, each of `length` bytes and a spare one. The compiler vectorises these loops. */
 static AVX2 void mix_rows(const uint8_t *rows, size_t length, Window window, int32_t *restrict sums, uint8_t *mixed) {
     for (size_t i = 0; i < length; i++) sums[i] = HALF;
-    for (int k = 0; k < window.count; k++)
-        for (size_t i = 0; i < length; i++) sums[i] += rows[(window.first + k) * length + i] * window.weights[k];
+    for (int k = 0; k < window.count; k++) {
+        const uint8_t *row = rows + (window.first + k) * (length + 1);
+        for (size_t i = 0; i < length; i++) sums[i] += row[i] * window.weights[k];
+    }
     for (size_t i = 0; i < length; i++) {
         int32_t value = sums[i] >> FRACTION_BITS;
         mixed[i] = value < 0 ? 0 : value > 255 ? 255 : value;
@@ -96,13 +101,20 @@ int resize(const ArrowArray *lent, int width, int height, float left, float top,
     const uint32_t *image = lent->children[0]->buffers[1];
     size_t length = 3 * (size_t)new_width;
     Window *columns = windows(width, left, right, new_width), *rows = windows(height, top, bottom, new_height);
-    uint8_t *narrowed = malloc(length * height + 1);
+    uint8_t *narrowed = malloc((length + 1) * height);
     int32_t *sums = malloc(length * sizeof(int32_t));
     int allocated = columns && rows && narrowed && sums;
     if (allocated) {
-        Window last = rows[new_height - 1];
-        for (size_t y = rows[0].first; y < (size_t)(last.first + last.count); y++)
-            resize_row(image + y * width, columns, new_width, narrowed + y * length);
+        size_t end = rows[new_height - 1].first + rows[new_height - 1].count;
+        for (size_t y = rows[0].first; y < end; y += ROWS) {
+            const uint32_t *from[ROWS];
+            uint8_t *to[ROWS];
+            for (size_t r = 0; r < ROWS; r++) {
+                size_t row = y + r < end ? y + r : y; /* a short last group repeats a row */
+                from[r] = image + row * width, to[r] = narrowed + row * (length + 1);
+            }
+            narrow_rows(from, columns, new_width, to);
+        }
         for (size_t y = 0; y < (size_t)new_height; y++) mix_rows(narrowed, length, rows[y], sums, resized + y * length);
     }
     free(columns), free(rows), free(narrowed), free(sums);

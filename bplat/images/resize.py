@@ -4,6 +4,7 @@ import ctypes
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +40,6 @@ def kernel() -> ctypes.CDLL | None:
     if not built:
         return None
     library = ctypes.CDLL(built.origin)
-    picture = [ctypes.c_void_p, ctypes.c_int, ctypes.c_int]  # its pixels, width and height
+    picture: list[Any] = [ctypes.c_void_p, ctypes.c_int, ctypes.c_int]  # its pixels, width and height
     library.resize.argtypes = [*picture, *[ctypes.c_float] * 4, *picture]
     return library if library.runs_here() else None
