@@ -7,7 +7,7 @@ import io
 import multiprocessing
 import re
 import sys
-import timeit
+import time
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,12 @@ import numpy as np
 import pillow_heif
 from PIL import Image, ImageCms
 
+from benchmarks.servers import photograph
 from bplat.errors import ImageTooLargeError
 from bplat.images.decode import as_seen, memory_needed, open_image
 from bplat.images.fit import fit, to_input
 from bplat.machine import release_freed_memory
 
-PHOTO = Path(__file__).parents[1] / "export/photos/chelsea.jpg"
 SHAPES = [(2400, 1800), (1, 65_000), (65_000, 1), (60, 16_000), (16_000, 60), (850, 6000)]
 KINDS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "JPEG": ("JPEG", "RGB", {}),
@@ -89,20 +89,27 @@ def memory() -> None:
 
 
 def speed() -> None:
-    Image.open(PHOTO).resize((320, 240)).save(file := io.BytesIO(), "JPEG", quality=90)
-    data = file.getvalue()
-
-    def pillow_alone() -> object:
+    """The steps take turns, so that each finds the caches as it would in use."""
+    data, rounds = photograph(320, 240), []
+    for _ in range(2000):
+        times = [time.thread_time()]
+        image = open_image(data, 32)
+        times.append(time.thread_time())
+        image = as_seen(image, 32)
+        times.append(time.thread_time())
+        fit(image, 32, "squash")
+        times.append(time.thread_time())
         image = Image.open(io.BytesIO(data))
         image.draft(None, (64, 64))
-        return np.asarray(image.resize((32, 32), Image.Resampling.BICUBIC))
-
-    rounds = [
-        [timeit.timeit(work, number=1) for work in (pillow_alone, lambda: to_input(data, 32, "squash"))]
-        for _ in range(2000)
-    ]
-    alone, whole = np.median(rounds, 0) * 1e6
-    print(f"to_input {whole:.0f} µs; Pillow alone, with no checks, {alone:.0f} µs; ratio {whole / alone:.3f}")
+        times.append(time.thread_time())
+        image.load()
+        times.append(time.thread_time())
+        np.asarray(image.resize((32, 32), Image.Resampling.BICUBIC))
+        times.append(time.thread_time())
+        rounds.append(np.diff(times))
+    for name, steps in zip(("bplat", "Pillow alone"), np.median(rounds, 0).reshape(2, 3) * 1e6, strict=True):
+        header, pixels, resizing = steps
+        print(f"{name}: header {header:.0f} µs, pixels {pixels:.0f}, resizing {resizing:.0f}, in all {steps.sum():.0f}")
 
 
 if __name__ == "__main__":

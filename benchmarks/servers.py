@@ -57,6 +57,7 @@ class Route:
 
     path: str = "/classify"
     headers: dict[str, str] = field(default_factory=dict)
+    may_pause: bool = True  # Triton dies if it is stopped in the middle of a batch
 
 
 CLASSIFY = Route()
@@ -106,7 +107,11 @@ class Running:
             self.pause()
 
     def pause(self) -> None:
-        os.killpg(self.pid, signal.SIGSTOP)
+        if self.route.may_pause:
+            return os.killpg(self.pid, signal.SIGSTOP)
+        used = None
+        while used != (used := self._cpu_seconds()):  # until it is idle
+            time.sleep(0.05)
 
     def _processes(self) -> list[Path]:
         found = []
@@ -143,16 +148,19 @@ def started(
                     if client.post(f"http://127.0.0.1:{port}{route.path}", content=body).is_success:
                         break
                 if process.poll() is not None or time.monotonic() - start > 180:
-                    log.seek(0)
-                    raise RuntimeError(f"{command} did not start:\n{log.read()[-3000:].decode(errors='replace')}")
+                    raise RuntimeError(f"{command} did not start")
                 time.sleep(0.1)
             client.close()  # Triton does not stop while a connection is open
             yield Running(port, process.pid, time.monotonic() - start, route)
+        except Exception as error:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - 2000))
+            error.add_note(f"{command} on port {port}, status {process.poll()}:\n{log.read().decode(errors='replace')}")
+            raise
         finally:
             with suppress(ProcessLookupError, subprocess.TimeoutExpired):
                 os.killpg(process.pid, signal.SIGCONT)
                 process.terminate()  # first, so that it can remove its temporary files
-                process.wait(5)
+                process.wait(20)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()

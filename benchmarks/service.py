@@ -22,7 +22,7 @@ from bplat.benchmark import describe_machine
 from bplat.machine import usable_cores
 from bplat.timing import Spread
 
-TRITON = Route("/v2/models/classify/infer", {"Inference-Header-Content-Length": "0"})
+TRITON = Route("/v2/models/classify/infer", {"Inference-Header-Content-Length": "0"}, may_pause=False)
 PEERS = {"fastapi": CLASSIFY, "litserve": CLASSIFY, "mosec": CLASSIFY, "triton": TRITON}
 FREE_MODEL = [sys.executable, "-m", "benchmarks.free_model", "serve", *ON_CPU]
 AUTO, SINGLE = "bplat, workers auto", "bplat, one worker"
@@ -42,7 +42,7 @@ print(count, count / elapsed, time.process_time() - cpu_start)
 
 Loads = Annotated[list[str], typer.Option(help="small:N or large:N connections. May be repeated.")]
 
-app = typer.Typer()
+app = typer.Typer(pretty_exceptions_enable=False)
 
 
 @app.command()
