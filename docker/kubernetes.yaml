@@ -16,7 +16,7 @@ spec:
     spec:
       enableServiceLinks: false # they would set BPLAT_PORT
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 80 # the drain (10), then at most 62 for the requests already accepted
+      terminationGracePeriodSeconds: 80 # the drain (10), then at most 66 to answer what was accepted and exit
       securityContext:
         runAsNonRoot: true
         fsGroup: 10001

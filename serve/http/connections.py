@@ -24,8 +24,8 @@ WARNING_SECONDS = 10  # between two log lines about the same crowd
 class Connections:
     """What the connections of one process share."""
 
-    def __init__(self, header_seconds: float) -> None:
-        self.header_seconds = header_seconds
+    def __init__(self, transfer_seconds: float) -> None:
+        self.transfer_seconds = transfer_seconds  # for a caller to send its headers, or to take a reply
         self.idle: OrderedDict[HttpProtocol, None] = OrderedDict()  # with no request to answer; the longest first
         self._warned_at = -math.inf
 
@@ -56,6 +56,7 @@ class HttpProtocol(HttpToolsProtocol):
         self._shared = shared
         self._header_timer: asyncio.TimerHandle | None = None
         self._header_bytes = 0
+        self._reply_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -78,8 +79,20 @@ class HttpProtocol(HttpToolsProtocol):
         if not self._is_answering() and self in self.connections:
             self._shared.idle[self] = None
 
+    def pause_writing(self) -> None:
+        """The caller is not reading. Its next request would wait for that, and hold its place in the limits."""
+        super().pause_writing()
+        self._reply_timer = self.loop.call_later(self._shared.transfer_seconds, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._reply_timer:
+            self._reply_timer.cancel()
+
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        if self._reply_timer:
+            self._reply_timer.cancel()
         self._end_idleness()
 
     def refuse(self, status: int, message: str) -> None:
@@ -114,7 +127,7 @@ class HttpProtocol(HttpToolsProtocol):
         if self._header_bytes > MAX_HEADER_BYTES:
             self.refuse(431, f"the headers are past the limit of {MAX_HEADER_BYTES // MIB} MiB")
         elif not self._header_timer:
-            seconds = self._shared.header_seconds
+            seconds = self._shared.transfer_seconds
             message = f"the headers took longer than the limit of {seconds:g} s"
             self._header_timer = self.loop.call_later(seconds, self.refuse, 408, message)
 

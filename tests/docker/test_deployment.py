@@ -103,7 +103,7 @@ def test_the_manifest_fits_the_schema_and_its_grace_period_fits_the_drain():
     (container,) = pod["containers"]
     drain = float({item["name"]: item["value"] for item in container["env"]}["BPLAT_DRAIN_SECONDS"])
     assert drain > container["readinessProbe"]["periodSeconds"] * container["readinessProbe"]["failureThreshold"]
-    assert pod["terminationGracePeriodSeconds"] > drain + Settings.upload_seconds + Settings.deadline_seconds + 2
+    assert pod["terminationGracePeriodSeconds"] > drain + Settings.upload_seconds + Settings.deadline_seconds + 6
 
 
 def test_a_rolling_update_needs_no_spare_gpu():

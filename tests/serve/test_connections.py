@@ -54,6 +54,17 @@ def test_headers_that_never_end_are_cut_off(impatient, more, status):
         assert until_closed(connection).startswith(b"HTTP/1.1 " + status)
 
 
+def test_a_caller_that_never_reads_its_replies_is_dropped(impatient):
+    def dropped():
+        try:
+            connection.sendall(b"GET /docs/swagger-ui-bundle.js HTTP/1.1\r\nHost: x\r\n\r\n" * 10)
+        except ConnectionError:
+            return True
+
+    with socket.create_connection(impatient.address, 30) as connection:
+        until(dropped, 30)
+
+
 @pytest.mark.parametrize("workers", [1, 2])
 def test_silent_connections_give_way_to_callers_and_busy_ones_to_nobody(workers):
     command = ("sh", "-c", 'ulimit -n 128; exec "$@"', "sh", *BPLAT, "serve")
