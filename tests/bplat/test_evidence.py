@@ -1,4 +1,6 @@
 import io
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -102,3 +104,9 @@ def test_the_figure_shows_for_and_against_on_one_scale(values, lit):
     with Image.open(io.BytesIO(png)) as figure:
         cells = [(panel + x, y) for panel in (408, 804) for y in (170, 370) for x in (96, 288)]
         assert [figure.getpixel(cell)[1] for cell in cells] == lit
+
+
+def test_an_onnx_files_evidence_needs_no_torch():
+    code = "import sys; sys.modules |= dict.fromkeys(['torch', 'timm']); from bplat.cli import main; main()"
+    arguments = ["explain", CAT, "--view", "evidence", "--device", "cpu", "--out", "why.png"]
+    subprocess.run([sys.executable, "-c", code, *arguments], check=True)
