@@ -115,7 +115,8 @@ def measure(file: Path, task: Task, pictures: int, first_seed: int = FIRST_SEED)
             left, top, right, bottom = scene.box
             on_shape = np.outer((top <= centres) & (centres < bottom), (left <= centres) & (centres < right))
             rows.append((evidence.label == scene.label, on_shape.flat[np.argmax(evidence.values)], on_shape.mean()))
-    return dict(zip(("right class", "peak on the shape", "chance"), np.array(rows, float).mean(0).tolist(), strict=True))
+    right_class, peak_on_shape, chance = np.array(rows, float).mean(0).tolist()
+    return {"right class": right_class, "peak on the shape": peak_on_shape, "chance": chance}
 
 
 if __name__ == "__main__":
