@@ -52,7 +52,7 @@ static AVX2 Window *windows(int inputs, float start, float end, int outputs) {
     return all;
 }
 
-/* Adds two RGBX pixels times their weights: the first's channels to the low half of `sums`, the second's to the high. */
+/* Adds two RGBX pixels times their weights: the first to the low half of `sums`, and the second to the high. */
 static inline AVX2 __m256i add_two(__m256i sums, __m128i pixels, __m256i weights) {
     return _mm256_add_epi32(sums, _mm256_mullo_epi32(_mm256_cvtepu8_epi32(pixels), weights));
 }
