@@ -40,7 +40,7 @@ while (elapsed := time.perf_counter() - start) < float(sys.argv[2]):
 print(count, count / elapsed, time.process_time() - cpu_start)
 """
 
-Loads = Annotated[list[str], typer.Option(help="small:N or large:N connections. May be repeated.")]
+Loads = Annotated[list[str], typer.Option(help="PICTURE:CONNECTIONS:SECONDS, the picture being small or large. May be repeated.")]
 
 app = typer.Typer(pretty_exceptions_enable=False)
 
@@ -51,9 +51,8 @@ def peers(
     peer_model: Annotated[Path | None, typer.Option(show_default="the same file")] = None,
     backend: str = "onnxruntime",
     peer_python: Path = Path(sys.executable),
-    load: Loads = ["small:1", "small:64", "large:8"],  # noqa: B006
+    load: Loads = ["small:1:1", "small:64:3", "large:8:2"],  # noqa: B006
     rounds: int = 5,
-    seconds: int = 2,
 ) -> None:
     """A real model in every server."""
     cores = usable_cores()
@@ -71,8 +70,8 @@ def peers(
                 env |= {"PEER": peer, "MODEL": str(peer_model or model)}
                 others[f"{peer}, {setting}"] = _start(stack, peer_command, env=env, route=route)
 
-        for body, connections in _cases(load, rounds, seconds):
-            trial = {name: server.load_alone(body, connections, seconds).per_second for name, server in others.items()}
+        for body, connections, seconds in _cases(load, rounds):
+            trial = {name: server.load_alone(body, connections, 1).per_second for name, server in others.items()}
             best = [max((f"{peer}, {setting}" for setting in settings[peer]), key=trial.__getitem__) for peer in PEERS]
             servers = bplat | {name: others[name] for name in best}
             turns = {name: partial(server.load_alone, body, connections, seconds) for name, server in servers.items()}
@@ -82,9 +81,8 @@ def peers(
 @app.command()
 def free(
     baseline: Annotated[Path | None, typer.Option(help="A clone of another release, with its own .venv.")] = None,
-    load: Loads = ["small:64", "large:8"],  # noqa: B006
+    load: Loads = ["small:64:2", "large:8:2"],  # noqa: B006
     rounds: int = 5,
-    seconds: int = 2,
 ) -> None:
     """The front end alone, as a GPU would find it."""
     auto = [*FREE_MODEL, "--workers", "auto"]
@@ -100,7 +98,7 @@ def free(
             servers["baseline, workers auto"] = _start(stack, [python, *auto[1:]], folder=baseline)
             decoders["baseline, decoding"] = partial(_decode_alone, python, baseline)
 
-        for body, connections in _cases(load, rounds, seconds):
+        for body, connections, seconds in _cases(load, rounds):
             turns = {name: partial(server.load_alone, body, connections, seconds) for name, server in servers.items()}
             turns |= {name: partial(decoder, body, seconds) for name, decoder in decoders.items()}
             _compare(turns, servers, rounds)
@@ -112,13 +110,13 @@ def _start(stack: ExitStack, command: Sequence[str | Path], **options: Any) -> R
     return server
 
 
-def _cases(loads: list[str], rounds: int, seconds: int) -> Iterator[tuple[bytes, int]]:
-    print(f"{describe_machine()}; {usable_cores()} cores, shared with wrk; {rounds} rounds of {seconds} s")
+def _cases(loads: list[str], rounds: int) -> Iterator[tuple[bytes, int, int]]:
+    print(f"{describe_machine()}; {usable_cores()} cores, shared with wrk; {rounds} rounds")
     for case in loads:
-        picture, _, connections = case.partition(":")
+        picture, connections, seconds = case.split(":")
         body = photograph(*PICTURES[picture])
         print(f"{case} ({len(body) // 1000} kB)")
-        yield body, int(connections)
+        yield body, int(connections), int(seconds)
 
 
 def _decode_alone(python: Path, folder: Path, body: bytes, seconds: int) -> Round:
