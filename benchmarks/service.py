@@ -40,7 +40,7 @@ while (elapsed := time.perf_counter() - start) < float(sys.argv[2]):
 print(count, count / elapsed, time.process_time() - cpu_start)
 """
 
-Loads = Annotated[list[str], typer.Option(help="PICTURE:CONNECTIONS:SECONDS, the picture being small or large. May be repeated.")]
+Loads = Annotated[list[str], typer.Option(help="small or large, then :CONNECTIONS:SECONDS. May be repeated.")]
 
 app = typer.Typer(pretty_exceptions_enable=False)
 
