@@ -13,7 +13,15 @@ from bplat.export.exact import BATCH, answers_of, check_exact
 from bplat.export.exporter import to_graph
 from bplat.export.gpu_rounding import rounding_session
 from bplat.export.pictures import Pictures, flat_images
-from bplat.export.reduced import GPU_FP16_SHARE, allowance, check_close, check_finite, check_rounded, routing_noise
+from bplat.export.reduced import (
+    GPU_FP16_SHARE,
+    Distance,
+    allowance,
+    check_close,
+    check_finite,
+    check_rounded,
+    routing_noise,
+)
 from bplat.export.self_test import check_bound, check_self_test, with_self_test
 from bplat.export.structure import check_structure
 from bplat.families import family_of
@@ -115,9 +123,12 @@ class ParityGate:
         expected = answers_of(self.fp32_session, photographs, BATCH).outputs
         noise = routing_noise(self.fp32_session, photographs, expected)
         share = GPU_FP16_SHARE if precision == "fp16" and backend.device != "cpu" else SHARE_OF_SPREAD[precision]
-        allowed = allowance(expected, share, noise)
+        allowed = allowance(expected, share, noise if precision == "fp16" else Distance())
         if self.fp32_session.gives_picks:
-            report.notes.append(f"a change in the pixels' lowest bit moves fp32's own logits by {noise.logits:.2g}")
+            report.notes.append(
+                f"a change in the pixels' lowest bit moves fp32's own logits by {noise.logits:.2g}, "
+                f"and its embeddings by {noise.embeddings:.2g}"
+            )
 
         found = answers_of(backend, photographs, BATCH).outputs
         check_close(report, "batch 1", answers_of(backend, photographs[:BATCH], 1).outputs, expected, allowed)

@@ -12,7 +12,6 @@ from bplat.runtime.backend import Backend, Outputs, Pixels
 from bplat.runtime.onnxruntime.cpu import CpuSession
 from bplat.runtime.selftest import (
     KEEP_CLASS,
-    SHARE_OF_SPREAD,
     median_bound,
     median_difference,
     relative_distances,
@@ -46,7 +45,8 @@ class Distance:
 def routing_noise(fp32: CpuSession, images: Pixels, expected: Outputs) -> Distance:
     """How far fp32 itself moves when the pixels change by as much as rounding them to bytes did.
 
-    In some models any such change moves a pick, which moves others in every later block. No precision can do better.
+    In some models any such change moves a pick, which moves others in every later block. An embedding
+    may then move by more than fp16's share, and a class that nearly ties may change.
     """
     if not fp32.gives_picks:
         return Distance()
@@ -57,8 +57,7 @@ def routing_noise(fp32: CpuSession, images: Pixels, expected: Outputs) -> Distan
 
 def allowance(expected: Outputs, share: float, noise: Distance) -> Distance:
     """`share` is of the logits' spread, and of an embedding's length."""
-    logits = max(share * spread(expected.logits), NOISE_HEADROOM * noise.logits)
-    return Distance(logits, max(share, NOISE_HEADROOM * noise.embeddings))
+    return Distance(share * spread(expected.logits), max(share, NOISE_HEADROOM * noise.embeddings))
 
 
 def check_close(report: Report, level: str, found: Outputs, expected: Outputs, allowed: Distance) -> None:
@@ -80,16 +79,13 @@ def check_rounded(
     """`rounded` runs an fp16 file as a GPU may. With the routing pinned, no allowance for its noise is needed."""
     found = answers_of(rounded, images, BATCH, with_picks=True)
     check_close(report, "rounded", found.outputs, expected, allowance(expected, GPU_FP16_SHARE, noise))
-    tie = allowance(expected, SHARE_OF_SPREAD["fp16"], noise).logits
-    kept = share_keeping_class(found.outputs.logits, expected.logits[: len(images)], tie)
+    bound = median_bound(expected.logits, "fp16")
+    kept = share_keeping_class(found.outputs.logits, expected.logits[: len(images)], bound)
     report.checks.append(at_least("rounded: images that keep their class", kept, KEEP_CLASS["fp16"]))
     if found.picks is None:
         return
     reference = EagerReference(eager, images[:PINNED_IMAGES])
     replays = [reference.pinned(index, picks) for index, picks in enumerate(found.picks[:PINNED_IMAGES])]
     pinned = np.concatenate([outputs.logits for outputs, _ in replays])
-    difference, bound = (
-        median_difference(found.outputs.logits[:PINNED_IMAGES], pinned),
-        median_bound(expected.logits, "fp16"),
-    )
+    difference = median_difference(found.outputs.logits[:PINNED_IMAGES], pinned)
     report.checks.append(at_most("rounded and pinned: median difference", difference, bound))

@@ -17,6 +17,7 @@ from bplat.export.gpu_rounding import with_rounding
 from bplat.export.graph import Graph
 from bplat.export.parity import ParityGate
 from bplat.export.pictures import Pictures, flat_images, for_reduced_precision
+from bplat.export.reduced import Distance
 from bplat.model.checkpoint import seal
 from bplat.model.pixels import PixelModel
 from bplat.photos import bundled_crops
@@ -211,3 +212,13 @@ def test_a_convolutions_bias_makes_up_for_the_rounding_of_its_weights():
     steps = abs(second).max(1, keepdims=True) / 64
     uncorrected = 0.73 * (np.rint(second / steps) * steps - second).sum((1, 2, 3))
     assert abs((found - expected).mean(0)).mean() < abs(uncorrected).mean() / 3
+
+
+@pytest.mark.parametrize(("precision", "embeddings_bound"), [("fp16", "at most 1"), ("int8", "at most 0.15")])
+def test_routing_noise_widens_only_fp16s_bound_on_the_embeddings(monkeypatch, precision, embeddings_bound):
+    monkeypatch.setattr("bplat.export.parity.routing_noise", lambda *_: Distance(logits=100, embeddings=0.5))
+    crops = bundled_crops(16, 16)
+    _, report = checked(*lively("n", 16, **TINY), precision, Pictures("crops", crops, None, crops))
+    bounds = {check.name: check.bound for check in report.checks}
+    assert bounds["batch 16: embeddings' median error"] == embeddings_bound
+    assert float(bounds["batch 16: median difference"].removeprefix("at most ")) < 1
