@@ -1,4 +1,4 @@
-"""S at 32 px: our graphs beside eager PyTorch, torch.compile, and the graph that torch's exporter traces."""
+"""The bundled S: our graphs beside eager PyTorch, torch.compile, and the graph that torch's exporter traces."""
 
 import json
 import tempfile
@@ -10,11 +10,12 @@ import onnxruntime as ort
 import torch
 import typer
 
-from bplat import benchmark
+from bplat import benchmark, pretrained
 from bplat.card import Export
 from bplat.export.exporter import to_graph, with_card
+from bplat.export.self_test import with_self_test
 from bplat.export.traced import traced_graph
-from bplat.export.weights import untrained
+from bplat.export.weights import load_tested, untrained
 from bplat.model.pixels import PixelModel
 from bplat.photos import bundled_crops
 from bplat.runtime.artifact import Artifact
@@ -32,7 +33,7 @@ def operator_profile(graph: Artifact, image: Pixels, threads: int) -> str:
         if operators:
             options.register_custom_ops_library(operators)
         session = ort.InferenceSession(content, options, ["CPUExecutionProvider"])
-        for _ in range(10):
+        for _ in range(30):
             session.run(None, {"image": image})
         with open(session.end_profiling(), "rb") as file:  # noqa: PTH123
             events = [event for event in json.load(file) if event["cat"] == "Node"]
@@ -43,19 +44,21 @@ def operator_profile(graph: Artifact, image: Pixels, threads: int) -> str:
 
 
 def main(
-    variant: str = "s",
+    variant: Annotated[str, typer.Option(help="One that is not bundled has untrained weights.")] = "s",
     threads: int = 1,
     batch_size: Annotated[list[int] | None, typer.Option(show_default="1 and 32")] = None,
     rounds: int = 10,
     compiled: Annotated[bool, typer.Option(help="torch.compile takes minutes for each batch size.")] = True,
 ) -> None:
     torch.set_num_threads(threads)
-    model, card = untrained(variant, 32)
+    checkpoint = pretrained.CHECKPOINTS.get(variant)
+    model, card = load_tested(checkpoint) if checkpoint else untrained(variant, 32)
     eager, images = PixelModel(model, card), bundled_crops(32, 32)
     graphs = {"fp32": to_graph(model, card), "int8": to_graph(model, card, "int8", calibration=images)}
     # Under another architecture's name, the runtime leaves this graph as torch wrote it.
     plain_card = replace(card, architecture="traced", export=Export("fp32", None))
     graphs["traced"] = with_card(traced_graph(model, card, None), plain_card)
+    graphs = {name: with_self_test(graph, model, threads) for name, graph in graphs.items()}
 
     contenders: dict[str, Any] = {"eager PyTorch": eager.logits}
     if compiled:
