@@ -65,6 +65,10 @@ def _guarded(program: typer.Typer) -> None:
     """A user's mistake ends in one line, never in a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label need not fit the terminal's encoding
+    # PyTorch's idle threads spin for milliseconds. If another program leaves two of them on one core, each operator
+    # then takes that long. OpenMP reads this as torch is imported.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     try:
         program()
     except BplatError as error:

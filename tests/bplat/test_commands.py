@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -64,3 +65,11 @@ def test_min_score_leaves_cells_empty_and_unfamiliar_follows_the_released_column
     assert header == ["file", "label_1", "score_1", "label_2", "score_2", "error", "unfamiliar"]
     assert row[1] == "cat" and row[3:] == ["", "", "", "false"]
     assert "no class reaches" in cli("classify", CAT, "--min-score", 1).out
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does PyTorch use GNU OpenMP")
+def test_pytorchs_idle_threads_spin_only_briefly():
+    inherited = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    command = [sys.executable, "-m", "bplat", "export", "--checkpoint", "missing.safetensors"]
+    result = subprocess.run(command, env=inherited | {"OMP_DISPLAY_ENV": "VERBOSE"}, capture_output=True, text=True)
+    assert "GOMP_SPINCOUNT = '3000'" in result.stderr
