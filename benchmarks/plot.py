@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 if __name__ == "__main__":
     page = Path(__file__).parents[1] / "docs/performance.md"
-    section = page.read_text("utf-8").partition("## The model")[2].partition("\n## ")[0]
+    section = page.read_text("utf-8").partition("## The model")[2].partition("\n##")[0]
     rows = re.findall(r"(?m)^\| ([^|]+) \| [\d.]+ \| ([\d.]+) \(([\d.]+)-([\d.]+)\)", section)[::-1]
     names = [row[0].replace("`", "") for row in rows]
     median, low, high = ([float(row[column]) for row in rows] for column in (1, 2, 3))

@@ -18,6 +18,7 @@ from typing import Annotated
 import numpy as np
 import typer
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from bplat import BplatError, Classifier, export_onnx
 from bplat.data.loading import load
@@ -122,7 +123,7 @@ def top1(right: int, images: int) -> str:
 
 
 def draw(results: list[Result], path: Path) -> None:
-    figure = Figure(figsize=(8, 4.2), layout="constrained")
+    figure = Figure(figsize=(9, 5), layout="constrained")
     axes = figure.subplots()
     for result in results:
         score, (low, high) = 100 * result.right / result.images, 100 * np.array(interval(result.right, result.images))
@@ -130,9 +131,12 @@ def draw(results: list[Result], path: Path) -> None:
         axes.errorbar(
             result.milliseconds, score, [[score - low], [high - score]], fmt="o", color=colour, elinewidth=0.6
         )
-        axes.annotate(result.title, (result.milliseconds, score), (6, -3), textcoords="offset points", color=colour)
+        side, offset = ("right", -6) if result.title.startswith("S ") else ("left", 6)  # clear of DINOv2's
+        point = result.milliseconds, score
+        axes.annotate(result.title, point, (offset, -3), textcoords="offset points", ha=side, color=colour)
     axes.set(xscale="log", xlabel="milliseconds an image, on one CPU thread", ylabel="top-1 on unseen pictures, %")
     axes.set_xlim(right=4 * max(result.milliseconds for result in results))
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}")
     figure.savefig(path, dpi=100)
 

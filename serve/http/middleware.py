@@ -21,7 +21,7 @@ from bplat.serve.ticket import admit
 PUBLIC = re.compile(r"/?|/(page|docs)/[\w.-]+|/docs|/openapi\.json|/v2/health/(live|ready)")  # they need no key
 IMAGE_ROUTES = ("/classify", "/classify/batch", "/explain", "/embed", "/preview")
 PROBES = ("/v2/health/", "/metrics")  # logged only when they fail
-FAST_PATH = "/classify"  # its function is called without FastAPI's dispatch; docs/service-performance.md has the gain
+FAST_PATH = "/classify"  # its function is called without FastAPI's dispatch; docs/performance.md has the gain
 
 
 class Guard:
