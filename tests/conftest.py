@@ -34,6 +34,14 @@ def no_gpu():
         pytest.skip("needs a machine without a GPU")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def outside_the_checkout(tmp_path_factory):
+    """Fixtures that outlive a test would otherwise start in the checkout, and find its `build` and `runs`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("session"))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
