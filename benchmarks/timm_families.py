@@ -14,7 +14,7 @@ from bplat import BplatError, train
 from bplat.card import Precision
 from bplat.errors import first_line
 from bplat.export.api import gate_for
-from bplat.export.parity import ParityGate
+from bplat.export.gate.parity import ParityGate
 from bplat.model import load_checkpoint
 from bplat.runtime.backend import BackendOptions
 from bplat.runtime.graph_outputs import served_graph

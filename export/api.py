@@ -12,9 +12,9 @@ from bplat.card import Card, Precision
 from bplat.data.reading import Reading
 from bplat.data.sources import open_dataset
 from bplat.errors import BplatError
-from bplat.export.checks import Report
 from bplat.export.exporter import with_embedding_output
-from bplat.export.parity import ParityGate
+from bplat.export.gate.checks import Report
+from bplat.export.gate.parity import ParityGate
 from bplat.export.pictures import for_parity, for_reduced_precision
 from bplat.export.weights import find_weights, load_tested
 from bplat.files import write_atomically

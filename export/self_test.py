@@ -7,9 +7,9 @@ import onnx
 from torch import nn
 
 from bplat.card import Card
-from bplat.export.checks import Check, at_most
 from bplat.export.exporter import with_card
-from bplat.export.gpu_rounding import rounding_session
+from bplat.export.gate.checks import Check, at_most
+from bplat.export.gate.gpu_rounding import rounding_session
 from bplat.images.drawn import drawn_images
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import Backend, BackendOptions

@@ -12,10 +12,10 @@ import torch
 from bplat import pretrained
 from bplat.export import static_clusters
 from bplat.export.api import gate_for
-from bplat.export.checks import Report
-from bplat.export.exact import check_exact
 from bplat.export.exporter import to_graph, with_card
-from bplat.export.structure import check_structure
+from bplat.export.gate.checks import Report
+from bplat.export.gate.exact import check_exact
+from bplat.export.gate.structure import check_structure
 from bplat.export.weights import as_artifact
 from bplat.model.checkpoint import seal
 from bplat.model.pixels import PixelModel

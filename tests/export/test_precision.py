@@ -9,15 +9,15 @@ from onnx import helper, numpy_helper
 from bplat.card import Training
 from bplat.data.samples import digest
 from bplat.data.sources import open_dataset
-from bplat.export.accuracy import check_accuracy
-from bplat.export.checks import Report
 from bplat.export.converters import to_int8
 from bplat.export.exporter import to_graph
-from bplat.export.gpu_rounding import with_rounding
+from bplat.export.gate.accuracy import check_accuracy
+from bplat.export.gate.checks import Report
+from bplat.export.gate.gpu_rounding import with_rounding
+from bplat.export.gate.parity import ParityGate
+from bplat.export.gate.reduced import Distance
 from bplat.export.graph import Graph
-from bplat.export.parity import ParityGate
 from bplat.export.pictures import Pictures, flat_images, for_reduced_precision
-from bplat.export.reduced import Distance
 from bplat.model.checkpoint import seal
 from bplat.model.pixels import PixelModel
 from bplat.photos import bundled_crops
@@ -216,7 +216,7 @@ def test_a_convolutions_bias_makes_up_for_the_rounding_of_its_weights():
 
 @pytest.mark.parametrize(("precision", "embeddings_bound"), [("fp16", "at most 1"), ("int8", "at most 0.15")])
 def test_routing_noise_widens_only_fp16s_bound_on_the_embeddings(monkeypatch, precision, embeddings_bound):
-    monkeypatch.setattr("bplat.export.parity.routing_noise", lambda *_: Distance(logits=100, embeddings=0.5))
+    monkeypatch.setattr("bplat.export.gate.parity.routing_noise", lambda *_: Distance(logits=100, embeddings=0.5))
     crops = bundled_crops(16, 16)
     _, report = checked(*lively("n", 16, **TINY), precision, Pictures("crops", crops, None, crops))
     bounds = {check.name: check.bound for check in report.checks}

@@ -13,7 +13,7 @@ from rich.progress import Progress
 
 from bplat import BplatError, pretrained
 from bplat.export.exporter import to_graph
-from bplat.export.structure import check_structure
+from bplat.export.gate.structure import check_structure
 from bplat.export.traced import traced_graph
 from bplat.export.weights import untrained
 from bplat.photos import bundled_crops

@@ -7,13 +7,12 @@ import numpy as np
 from torch import nn
 
 from bplat.card import Card, Precision
-from bplat.export.accuracy import check_accuracy
-from bplat.export.checks import Report, none_of
-from bplat.export.exact import BATCH, answers_of, check_exact
 from bplat.export.exporter import to_graph
-from bplat.export.gpu_rounding import rounding_session
-from bplat.export.pictures import Pictures, flat_images
-from bplat.export.reduced import (
+from bplat.export.gate.accuracy import check_accuracy
+from bplat.export.gate.checks import Report, none_of
+from bplat.export.gate.exact import BATCH, answers_of, check_exact
+from bplat.export.gate.gpu_rounding import rounding_session
+from bplat.export.gate.reduced import (
     GPU_FP16_SHARE,
     Distance,
     allowance,
@@ -22,8 +21,9 @@ from bplat.export.reduced import (
     check_rounded,
     routing_noise,
 )
+from bplat.export.gate.structure import check_structure
+from bplat.export.pictures import Pictures, flat_images
 from bplat.export.self_test import check_bound, check_self_test, with_self_test
-from bplat.export.structure import check_structure
 from bplat.families import family_of
 from bplat.model.pixels import PixelModel
 from bplat.runtime.artifact import Artifact

@@ -4,7 +4,7 @@ import onnx
 
 from bplat.card import Card
 from bplat.errors import first_line
-from bplat.export.checks import Check, none_of
+from bplat.export.gate.checks import Check, none_of
 from bplat.export.graph import OPSET
 from bplat.export.traced import fold_shapes
 from bplat.runtime.onnx_file import contract_breaches, shape_of

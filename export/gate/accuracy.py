@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bplat.card import Precision
-from bplat.export.checks import Report, at_least, at_most, none_of
+from bplat.export.gate.checks import Report, at_least, at_most, none_of
 
 AGREEMENT = {"fp16": 0.99, "int8": 0.95}
 RESOLUTION = 5  # images that the allowed drop must amount to before it can be told from chance

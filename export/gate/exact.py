@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from bplat.export.checks import Report, at_least, at_most
-from bplat.export.reference import EagerReference, Picks, as_sets
+from bplat.export.gate.checks import Report, at_least, at_most
+from bplat.export.gate.reference import EagerReference, Picks, as_sets
 from bplat.model.pixels import PixelModel
 from bplat.progress import track
 from bplat.runtime.backend import Backend, Logits, Outputs, Pixels

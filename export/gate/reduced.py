@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bplat.export.checks import Report, at_least, at_most
-from bplat.export.exact import BATCH, answers_of
-from bplat.export.reference import EagerReference
+from bplat.export.gate.checks import Report, at_least, at_most
+from bplat.export.gate.exact import BATCH, answers_of
+from bplat.export.gate.reference import EagerReference
 from bplat.model.pixels import PixelModel
 from bplat.runtime.backend import Backend, Outputs, Pixels
 from bplat.runtime.onnxruntime.cpu import CpuSession

@@ -1,0 +1,1 @@
+"""The gate: the checks that hold an exported file to its checkpoint. parity.py runs them."""
