@@ -41,7 +41,8 @@ def test_a_log_that_nobody_reads_holds_up_neither_requests_nor_sigterm(workers):
                         pass
                 connection.sendall(b"GET /\0 HTTP/1.1\r\n\r\n")  # uvicorn warns of it through the logging module
                 assert connection.recv(100).startswith(b"HTTP/1.1 400")
-            assert 0 < until(lambda: dropped(client)) < 1000
+            # A batch that is stuck in the pipe still counts as waiting, so the whole surplus may be dropped.
+            assert 0 < until(lambda: dropped(client)) <= 1000 + 10  # with the start-up, warning and metrics lines
             assert client.post("/classify", content=drawn_png(1)).status_code == 200
             assert client.get("/v2/health/live").status_code == 200
         process.terminate()
