@@ -17,6 +17,7 @@ import numpy as np
 
 from bplat.audit.features import open_network
 from bplat.audit.labels import judge_labels
+from bplat.card import Geometry
 from bplat.data.duplicates import THUMBNAIL_SIZE, duplicate_groups
 from bplat.data.samples import Sample
 from bplat.data.sources import open_dataset
@@ -24,7 +25,7 @@ from bplat.images.fit import to_input
 
 
 def thumbnails_of(files: list[bytes]) -> np.ndarray:
-    return np.stack([to_input(file, THUMBNAIL_SIZE, "squash") for file in files])
+    return np.stack([to_input(file, Geometry(THUMBNAIL_SIZE)) for file in files])
 
 
 def planted_labels(samples: list[Sample], model: str | None) -> None:

@@ -16,6 +16,7 @@ import pillow_heif
 from PIL import Image, ImageCms
 
 from benchmarks.servers import photograph
+from bplat.card import Geometry
 from bplat.errors import ImageTooLargeError
 from bplat.images.decode import as_seen, memory_needed, open_image
 from bplat.images.fit import fit, to_input
@@ -65,13 +66,13 @@ def status_bytes(field: str) -> int:
 
 
 def used_over_estimate(data: bytes, small: bytes, size: int) -> float:
-    to_input(small, 8, "squash")  # so that loading the decoder's code is not counted
+    to_input(small, Geometry(8))  # so that loading the decoder's code is not counted
     release_freed_memory()
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
     before = status_bytes("VmRSS")
     image = open_image(data, size)
     estimate = memory_needed(image)
-    fit(as_seen(image, size), size, "squash")
+    fit(as_seen(image, size), Geometry(size))
     return (status_bytes("VmHWM") - before) / estimate
 
 
@@ -97,7 +98,7 @@ def speed() -> None:
         times.append(time.thread_time())
         image = as_seen(image, 32)
         times.append(time.thread_time())
-        fit(image, 32, "squash")
+        fit(image, Geometry(32))
         times.append(time.thread_time())
         image = Image.open(io.BytesIO(data))
         image.draft(None, (64, 64))

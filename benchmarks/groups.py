@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageEnhance, ImageOps
 
+from bplat.card import Geometry
 from bplat.data.duplicates import THUMBNAIL_SIZE, duplicate_groups, thumbnail
 from bplat.data.loading import load
 from bplat.data.samples import Sample
@@ -52,7 +53,7 @@ EDITS: dict[str, Edit] = {
 
 def edited(sample: Sample, edit: Edit, quality: int) -> NDArray[np.uint8]:
     edit(Image.open(io.BytesIO(sample.read())).convert("RGB")).save(file := io.BytesIO(), "JPEG", quality=quality)
-    return to_input(file.getvalue(), THUMBNAIL_SIZE, "squash")
+    return to_input(file.getvalue(), Geometry(THUMBNAIL_SIZE))
 
 
 def planted_copies(samples: list[Sample], originals: list[NDArray[np.uint8]]) -> None:
@@ -83,7 +84,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
 
     training = open_dataset(arguments.data).splits["train"]
-    loaded = list(islice(load(training, THUMBNAIL_SIZE, "squash", "reading images"), max(arguments.images)))
+    loaded = list(islice(load(training, Geometry(THUMBNAIL_SIZE), "reading images"), max(arguments.images)))
     readable, thumbnails = [item.sample for item in loaded], [item.pixels for item in loaded]
     if arguments.measure == "edits":
         planted_copies(readable, thumbnails)

@@ -30,12 +30,13 @@ PICTURES = {"small": (320, 240), "large": (4000, 3000)}
 # A program of its own, so that another release can run it too. It decodes as the bundled model takes it.
 DECODE = """
 import pathlib, sys, time
+from bplat.card import Geometry
 from bplat.images.fit import to_input
 body, count = pathlib.Path(sys.argv[1]).read_bytes(), 0
-to_input(body, 32, "squash")
+to_input(body, Geometry(32))
 start, cpu_start = time.perf_counter(), time.process_time()
 while (elapsed := time.perf_counter() - start) < float(sys.argv[2]):
-    to_input(body, 32, "squash")
+    to_input(body, Geometry(32))
     count += 1
 print(count, count / elapsed, time.process_time() - cpu_start)
 """

@@ -111,7 +111,7 @@ def scored(classifier: Classifier, unseen: Path, record: Path) -> tuple[int, int
         card, samples = classifier.card, open_dataset(unseen).splits["train"]
         answers = [
             card.classes[classifier.logits(item.pixels[None]).argmax()] == item.sample.label
-            for item in load(samples, card.size, card.resize, "scoring")
+            for item in load(samples, card.geometry, "scoring")
         ]
         record.write_text(json.dumps([sum(answers), len(answers)]))
     right, images = json.loads(record.read_text())
@@ -161,7 +161,7 @@ def main(
     for row, classifiers in contenders.items():
         for runtime, classifier in classifiers.items():
             card = classifier.card
-            picture = next(load(open_dataset(data).splits["train"][:1], card.size, card.resize, "reading"))
+            picture = next(load(open_dataset(data).splits["train"][:1], card.geometry, "reading"))
             calls[f"{row} {runtime}"] = partial(classifier.logits, picture.pixels[None])
     times = race(calls, ROUNDS)
     results = []

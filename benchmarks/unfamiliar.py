@@ -28,7 +28,7 @@ def marked_share(model: LoadedModel, source: str, most: int) -> str:
     samples = unlabelled_samples(source)
     chosen = random.Random(0).sample(samples, min(most, len(samples)))
     marks: list[bool] = []
-    for batch in batched(load(chosen, model.card.size, model.card.resize, source), 32):
+    for batch in batched(load(chosen, model.card.geometry, source), 32):
         marks += model.unfamiliar(model.run(np.stack([item.pixels for item in batch]))) or []
     return f"{source}: {np.mean(marks):.1%} of {len(marks)} marked"
 
@@ -40,9 +40,9 @@ def microseconds(work: Callable[[], object]) -> float:
 def cost(model: LoadedModel) -> str:
     """Against decoding and the model alone, which is less than any request takes."""
     Image.open(PHOTO).resize((320, 240)).save(file := io.BytesIO(), "JPEG", quality=90)
-    size, resize = model.card.size, model.card.resize
-    outputs = model.run(to_input(file.getvalue(), size, resize)[None])
-    answer = microseconds(lambda: model.run(to_input(file.getvalue(), size, resize)[None]))
+    geometry = model.card.geometry
+    outputs = model.run(to_input(file.getvalue(), geometry)[None])
+    answer = microseconds(lambda: model.run(to_input(file.getvalue(), geometry)[None]))
     check = microseconds(lambda: model.unfamiliar(outputs))
     return f"the check takes {check:.0f} µs, {check / answer:.2%} of decoding a 320 px JPEG and running the model"
 

@@ -2,19 +2,56 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass, field, fields
-from typing import Any, Literal, TypeVar, get_args
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any, Literal, TypeVar, cast, get_args
 
 from bplat.errors import BplatError
 
 CARD_KEY = "bplat.card"
-FORMAT_VERSION = 1  # new keys do not raise it: a reader ignores those that it does not know
-RESIZE_FILTER = "bicubic with antialiasing"  # as in Pillow's Image.resize
+# A reader ignores keys that it does not know, so a card takes the lowest version whose readers get its answers right.
+# Version 2 added the crop's share, the interpolation and the rounding.
+FORMAT_VERSION = 2
+FILTER_SUFFIX = " with antialiasing"  # as in Pillow's Image.resize
 
 T = TypeVar("T")
 
 Resize = Literal["squash", "pad", "crop"]
+Interpolation = Literal["bicubic", "bilinear"]
+# "none" crops at fractions of a pixel. The others resize to whole pixels, and then differ in where they cut an odd
+# margin: torchvision and timm round half of it to the nearest even pixel, and transformers rounds it down.
+Rounding = Literal["none", "nearest", "down"]
 Precision = Literal["fp32", "fp16", "int8"]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How an image of any shape becomes a model's input of size x size pixels."""
+
+    size: int
+    resize: Resize = "squash"
+    crop_pct: float | None = None  # the share that is kept: of the shorter side in "crop", of both in "squash"
+    interpolation: Interpolation = "bicubic"
+    rounding: Rounding = "none"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.size, int) or self.size < 1:
+            raise ValueError(f"the input size is {self.size!r}")
+        if self.resize not in get_args(Resize):
+            raise ValueError(f"unknown resize mode {self.resize!r}")
+        if not 0 < self.kept_share <= 1:
+            raise ValueError(f"the crop's share is {self.crop_pct!r}, and must be above 0 and at most 1")
+        if self.interpolation not in get_args(Interpolation):
+            raise ValueError(f"unknown interpolation {self.interpolation!r}")
+        if self.rounding not in get_args(Rounding):
+            raise ValueError(f"unknown rounding {self.rounding!r}")
+
+    @property
+    def kept_share(self) -> float:
+        """`crop_pct`, or by default ImageNet's 0.875 in a crop and the whole image otherwise."""
+        if self.crop_pct is not None:
+            return self.crop_pct
+        return 0.875 if self.resize == "crop" else 1.0
 
 
 @dataclass(frozen=True)
@@ -115,16 +152,15 @@ class Card:
     training: Training | None = None
     self_test: SelfTest | None = None
     export: Export | None = None
-    format_version: int = FORMAT_VERSION
-    resize_filter: str = RESIZE_FILTER
+    format_version: int = field(init=False)
+    resize_filter: str = "bicubic" + FILTER_SUFFIX
+    crop_pct: float | None = None  # this, `size`, `resize`, `resize_filter` and `rounding` make up `geometry`
+    rounding: Rounding = "none"
     temperature: float | None = None  # scores are the softmax of the logits over this
     familiarity: Familiarity | None = None
 
     def __post_init__(self) -> None:
-        if self.resize not in get_args(Resize):
-            raise ValueError(f"unknown resize mode {self.resize!r}")
-        if not isinstance(self.size, int) or self.size < 1:
-            raise ValueError(f"the input size is {self.size!r}")
+        object.__setattr__(self, "format_version", 1 if self.geometry == Geometry(self.size, self.resize) else 2)
         if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0:
             raise ValueError("mean and std need three values each, and std must be positive")
         if not self.classes or not all(isinstance(name, str) for name in self.classes):
@@ -133,6 +169,21 @@ class Card:
             raise ValueError(f"the temperature is {self.temperature!r}")
         if self.export and self.export.precision not in get_args(Precision):
             raise ValueError(f"unknown precision {self.export.precision!r}")
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        interpolation = cast(Interpolation, self.resize_filter.removesuffix(FILTER_SUFFIX))
+        return Geometry(self.size, self.resize, self.crop_pct, interpolation, self.rounding)
+
+    def with_geometry(self, geometry: Geometry) -> "Card":
+        return replace(
+            self,
+            size=geometry.size,
+            resize=geometry.resize,
+            crop_pct=geometry.crop_pct,
+            resize_filter=geometry.interpolation + FILTER_SUFFIX,
+            rounding=geometry.rounding,
+        )
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -160,7 +211,7 @@ class Card:
 
 def from_known_keys(kind: type[T], values: dict[str, Any]) -> T:
     """A dataclass from JSON, to which a later release may have added keys."""
-    known = {entry.name for entry in fields(kind)}  # type: ignore[arg-type]
+    known = {entry.name for entry in fields(kind) if entry.init}  # type: ignore[arg-type]
     return kind(**{key: value for key, value in values.items() if key in known})
 
 

@@ -83,7 +83,7 @@ class Classifier:
         """What `bplat explain` draws. `label` is for the evidence, and `layer`, `head` and `query` for the maps."""
         check_view(view, label=label, layer=layer, head=head, query=query)
         upright, card = self._upright(image), self.card
-        pixels, box = fit(upright, card.size, card.resize), field_of_view(*upright.size, card.resize)
+        pixels, box = fit(upright, card.geometry), field_of_view(*upright.size, card.geometry)
         if view == "evidence":
             return find_evidence(self._model, pixels, box, label, self._max_batch)[1]
         return Explainer(self._model).explain(pixels, box, query or (0.5, 0.5), layer, head or 0)[1]
@@ -121,7 +121,7 @@ class Classifier:
         return (self._model.run(np.stack(batch)) for batch in batched(decoded, self._max_batch))
 
     def _pixels(self, image: ImageSource) -> Pixels:
-        return fit(self._upright(image), self.card.size, self.card.resize)
+        return fit(self._upright(image), self.card.geometry)
 
     def _upright(self, image: ImageSource) -> Image.Image:
         if isinstance(image, str | PathLike):

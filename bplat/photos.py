@@ -6,6 +6,7 @@ from importlib.resources import files
 import numpy as np
 from numpy.typing import NDArray
 
+from bplat.card import Geometry
 from bplat.images.decode import as_seen, open_image
 from bplat.images.fit import fit
 
@@ -19,5 +20,5 @@ def bundled_crops(count: int, size: int) -> NDArray[np.uint8]:
         photo = photos[index % len(photos)]
         side = generator.randint(min(photo.size) // 3, min(photo.size))
         left, top = (generator.randint(0, extent - side) for extent in photo.size)
-        crops.append(fit(photo.crop((left, top, left + side, top + side)), size, "squash"))
+        crops.append(fit(photo.crop((left, top, left + side, top + side)), Geometry(size)))
     return np.stack(crops)

@@ -62,7 +62,7 @@ def _shuffled(samples: list[Sample]) -> list[Sample]:
 
 
 def _read(samples: list[Sample], card: Card) -> tuple[Pixels, list[str]]:
-    items = list(load(samples, card.size, card.resize, "reading images"))
+    items = list(load(samples, card.geometry, "reading images"))
     if not items:
         raise BplatError("none of the images could be read")
     return np.stack([item.pixels for item in items]), [item.sample.label for item in items]

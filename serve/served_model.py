@@ -90,4 +90,4 @@ class ServedModel:
 
 
 def _to_input(card: Card, upright: Image.Image) -> ImageInput:
-    return ImageInput(fit(upright, card.size, card.resize), field_of_view(*upright.size, card.resize))
+    return ImageInput(fit(upright, card.geometry), field_of_view(*upright.size, card.geometry))

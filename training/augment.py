@@ -1,6 +1,7 @@
 """The augmentation pipelines. All give normalised float images, [B, 3, size, size]."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample, one_hot
 from torchvision import transforms
 
-from bplat.card import Card, Resize
+from bplat.card import Card, Geometry
 from bplat.images.fit import fit
 from bplat.training.recipe import Recipe
 
@@ -93,16 +94,16 @@ def deit(recipe: Recipe, card: Card) -> Callable[[Image.Image], Tensor]:
         square = transforms.Resize((card.size, card.size), transforms.InterpolationMode.BICUBIC)
         steps[0] = transforms.Compose([square, transforms.RandomCrop(card.size, round(recipe.shift * card.size))])
     if recipe.square_first and (card.resize != "crop" or not random_crop):
-        steps[0] = transforms.Compose([partial(_squared, card.resize, card.size), steps[0]])
+        steps[0] = transforms.Compose([partial(_squared, card.geometry), steps[0]])
     if not recipe.color:
         at = 2 if recipe.flip else 1
         steps[at] = rand_augment_transform(RAND_AUGMENT, steps[at].ops[0].hparams, GEOMETRIC)
     return pipeline
 
 
-def _squared(resize: Resize, size: int, image: Image.Image) -> Image.Image:
+def _squared(geometry: Geometry, image: Image.Image) -> Image.Image:
     """Made square as a served picture is, but as sharp as it came, since a crop may follow."""
-    return Image.fromarray(fit(image, max(size, min(image.size)), resize))
+    return Image.fromarray(fit(image, replace(geometry, size=max(geometry.size, min(image.size)))))
 
 
 def mix(images: Tensor, labels: Tensor, recipe: Recipe, classes: int) -> tuple[Tensor, Tensor]:

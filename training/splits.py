@@ -49,9 +49,7 @@ class Split:
     def pixels(self, indices: Tensor) -> Tensor:
         if self.cache is not None:
             return self.cache[indices.to(self.cache.device)]
-        decoded = map_ahead(
-            lambda i: to_input(self.samples[i].read(), self.card.size, self.card.resize), indices.tolist()
-        )
+        decoded = map_ahead(lambda i: to_input(self.samples[i].read(), self.card.geometry), indices.tolist())
         return torch.from_numpy(np.stack(list(decoded)))
 
     def subset(self, indices: list[int]) -> "Split":
@@ -221,7 +219,7 @@ def read_split(
     cache = np.empty((len(samples), card.size, card.size, 3), np.uint8) if fits else None
     kept: list[Sample] = []
     digests, contents = [], []
-    for item in loader(samples, card.size, card.resize, description):
+    for item in loader(samples, card.geometry, description):
         if cache is not None:
             cache[len(kept)] = item.pixels
         kept.append(item.sample)
@@ -251,7 +249,7 @@ def _grouped(files: Split, val: Split | None) -> tuple[Split, Split | None]:
 def _groups_beside(split: Split, others: Sequence[Sample]) -> tuple[list[int], list[int], list[Sample]]:
     """The groups of a split's images and of the readable `others`, found together, and those others."""
     samples, thumbnails = [], split.thumbnails()
-    for item in load(others, split.card.size, split.card.resize, "looking for related pictures", lambda *_: None):
+    for item in load(others, split.card.geometry, "looking for related pictures", lambda *_: None):
         samples.append(item.sample)
         thumbnails.append(thumbnail(item.pixels))
     groups = related(split.samples + samples, thumbnails)

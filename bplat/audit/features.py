@@ -29,7 +29,7 @@ class Network:
 
     def features(self, samples: list[Sample]) -> NDArray[np.float32]:
         """One row for each sample. They must all be readable."""
-        batches = batched(load(samples, self.card.size, self.card.resize, "computing features"), BATCH)
+        batches = batched(load(samples, self.card.geometry, "computing features"), BATCH)
         rows = [self.embed(np.stack([item.pixels for item in batch])) for batch in batches]
         if sum(map(len, rows)) != len(samples):
             raise BplatError("some images changed while they were being read: run the audit again")

@@ -58,7 +58,7 @@ def explain(
     picture = as_seen(open_image(data, SHOWN), SHOWN)
     with load_model(model, backend, device or ("auto" if view == "evidence" else "cpu")) as loaded:
         card = loaded.card
-        pixels, box = to_input(data, card.size, card.resize), field_of_view(*picture.size, card.resize)
+        pixels, box = to_input(data, card.geometry), field_of_view(*picture.size, card.geometry)
         if view == "evidence":
             logits, evidence = find_evidence(loaded, pixels, box, label)
             title, outcome = title_of(logits), printable(f"drew the evidence for {evidence.label} in")

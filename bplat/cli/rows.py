@@ -33,7 +33,7 @@ def classify_files(
     def read(file: str) -> tuple[str, NDArray[np.uint8] | str]:
         try:
             with open(file, "rb") as stream:  # noqa: PTH123 - pathlib interns every name that it sees
-                return file, to_input(stream.read(), card.size, card.resize)
+                return file, to_input(stream.read(), card.geometry)
         except ImageError as error:
             return file, str(error)
         except OSError as error:

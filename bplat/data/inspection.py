@@ -8,7 +8,7 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from bplat.card import Resize
+from bplat.card import Geometry, Resize
 from bplat.data.checks.classes import repeating_classes
 from bplat.data.duplicates import THUMBNAIL_SIZE
 from bplat.data.findings import count_of, skip_warnings
@@ -42,12 +42,10 @@ class Inspection:
         self._deep = 0
         self._dark: list[str] = []
 
-    def load(
-        self, split: str, samples: Sequence[Sample], size: int, resize: Resize, description: str
-    ) -> Iterator[Loaded]:
+    def load(self, split: str, samples: Sequence[Sample], geometry: Geometry, description: str) -> Iterator[Loaded]:
         self._contents[split] = []
-        for item in load(samples, size, resize, description, self._skip):
-            self._note(split, item, resize)
+        for item in load(samples, geometry, description, self._skip):
+            self._note(split, item, geometry.resize)
             yield item
 
     def warnings(self, dataset: Dataset) -> list[str]:
@@ -94,7 +92,7 @@ def inspected(dataset: Dataset, on_thumbnail: Callable[[NDArray[np.uint8]], None
     inspection = Inspection(quiet=True)
     splits: dict[str, list[Sample]] = {split: [] for split in dataset.splits}
     for split, samples in dataset.splits.items():
-        for item in inspection.load(split, samples, THUMBNAIL_SIZE, "squash", "reading images"):
+        for item in inspection.load(split, samples, Geometry(THUMBNAIL_SIZE), "reading images"):
             splits[split].append(item.sample)
             on_thumbnail(item.pixels)
     if not any(splits.values()):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from bplat.card import Resize
+from bplat.card import Geometry
 from bplat.data.samples import Sample, digest
 from bplat.errors import ImageError
 from bplat.images.decode import open_image
@@ -31,17 +31,16 @@ def warn_of(sample: Sample, error: Exception) -> None:
 
 def load(
     samples: Sequence[Sample],
-    size: int,
-    resize: Resize,
+    geometry: Geometry,
     description: str,
     on_unreadable: Callable[[Sample, Exception], None] = warn_of,
 ) -> Iterator[Loaded]:
     def attempt(sample: Sample) -> Loaded | Exception:
         try:
             data = sample.read()
-            image = open_image(data, size)
+            image = open_image(data, geometry.size)
             deep = is_deep(image)
-            pixels = to_input(image, size, resize)
+            pixels = to_input(image, geometry)
         except (ImageError, OSError) as error:
             return error
         return Loaded(sample, pixels, digest(data), digest(pixels.tobytes()), deep)

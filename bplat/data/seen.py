@@ -172,7 +172,7 @@ def _were_held_out(samples: list[Sample], card: Card) -> bool:
 
     def is_readable(sample: Sample) -> bool:
         with suppress(ImageError, OSError):
-            to_input(sample.read(), card.size, card.resize)
+            to_input(sample.read(), card.geometry)
             return True
         return False
 
@@ -199,5 +199,5 @@ def _are_its_training_files(samples: Sequence[Sample], digests: list[str], card:
         return True
     if not card.training.images < len(samples) <= 2 * card.training.images:
         return False
-    decoded = load(samples, card.size, card.resize, "looking for training images")
+    decoded = load(samples, card.geometry, "looking for training images")
     return fingerprint(item.digest for item in decoded) == card.training.fingerprint

@@ -118,7 +118,7 @@ def _answers(
 ) -> tuple[list[Answer], list[Thumbnail]]:
     """Each batch's logits are dropped at once, so memory does not grow with images times classes."""
     card, answers, thumbnails = model.card, [], []
-    for batch in batched(load(samples, card.size, card.resize, "scoring"), BATCH):
+    for batch in batched(load(samples, card.geometry, "scoring"), BATCH):
         logits = model.logits(np.stack([item.pixels for item in batch]))
         answers += [answer_for(item.sample, row, card, positive) for item, row in zip(batch, logits, strict=True)]
         thumbnails += [thumbnail(item.pixels) for item in batch]
@@ -142,7 +142,7 @@ def _training_images(dataset: Dataset, chosen: Selection, cards: Sequence[Card])
 def _groups(samples: list[Sample], thumbnails: list[Thumbnail], trained: list[Sample], card: Card) -> list[int]:
     """The group of each scored image. It warns of those that share one with a `trained` image."""
     everything, pictures = list(samples), list(thumbnails)
-    for item in load(trained, card.size, card.resize, "looking for related pictures"):
+    for item in load(trained, card.geometry, "looking for related pictures"):
         everything.append(item.sample)
         pictures.append(thumbnail(item.pixels))
     found = related(everything, pictures)

@@ -1,39 +1,57 @@
 """The one road from bytes to a model's input. Training, evaluation, parity, calibration and serving all take it."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from bplat.card import Resize
+from bplat.card import Geometry
 from bplat.images.decode import as_seen, open_image
 from bplat.images.resize import Box, resized
 
-CROP_SHARE = 0.875  # of the shorter side, as in ImageNet evaluation
 PADDING = (124, 116, 104)  # the mean colour, which normalises to zero
 
 
-def to_input(source: bytes | Image.Image, size: int, resize: Resize) -> NDArray[np.uint8]:
+def to_input(source: bytes | Image.Image, geometry: Geometry) -> NDArray[np.uint8]:
     """uint8 [size, size, 3]."""
-    image = open_image(source, size) if isinstance(source, bytes) else source
-    return fit(as_seen(image, size), size, resize)
+    image = open_image(source, geometry.size) if isinstance(source, bytes) else source
+    return fit(as_seen(image, geometry.size), geometry)
 
 
-def fit(image: Image.Image, size: int, resize: Resize) -> NDArray[np.uint8]:
-    width, height = image.size
-    left, top, right, bottom = field_of_view(width, height, resize)
-    if resize != "pad":
-        return resized(image, size, size, (left * width, top * height, right * width, bottom * height))
+def fit(image: Image.Image, geometry: Geometry) -> NDArray[np.uint8]:
+    (width, height), size, interpolation = image.size, geometry.size, geometry.interpolation
+    left, top, right, bottom = field_of_view(width, height, geometry)
+    if geometry.resize != "pad":
+        return resized(image, size, size, (left * width, top * height, right * width, bottom * height), interpolation)
     columns, rows = max(1, round(size / (right - left))), max(1, round(size / (bottom - top)))
     x, y = (size - columns) // 2, (size - rows) // 2
     canvas = np.full((size, size, 3), PADDING, np.uint8)
-    canvas[y : y + rows, x : x + columns] = resized(image, columns, rows, (0, 0, width, height))
+    canvas[y : y + rows, x : x + columns] = resized(image, columns, rows, (0, 0, width, height), interpolation)
     return canvas
 
 
-def field_of_view(width: int, height: int, resize: Resize) -> Box:
+def field_of_view(width: int, height: int, geometry: Geometry) -> Box:
     """The model's input as (left, top, right, bottom), in fractions of the upright image. Padding lies past 0 to 1."""
-    if resize == "squash":
-        return 0.0, 0.0, 1.0, 1.0
-    side = max(width, height) if resize == "pad" else min(width, height) * CROP_SHARE
-    x, y = side / width / 2, side / height / 2
+    if geometry.rounding != "none" and geometry.resize != "pad":
+        return _whole_pixel_crop(width, height, geometry)
+    if geometry.resize == "squash":
+        x = y = geometry.kept_share / 2
+    else:
+        side = max(width, height) if geometry.resize == "pad" else min(width, height) * geometry.kept_share
+        x, y = side / width / 2, side / height / 2
     return 0.5 - x, 0.5 - y, 0.5 + x, 0.5 + y
+
+
+def _whole_pixel_crop(width: int, height: int, geometry: Geometry) -> Box:
+    """What is kept by resizing to whole pixels and then cutting out the centre, as other libraries do.
+
+    Half a pixel's difference here changes a tenth of a small ImageNet model's answers.
+    """
+    size = geometry.size
+    columns = rows = shorter = math.floor(size / geometry.kept_share)
+    if geometry.resize == "crop":
+        columns, rows = (int(shorter * side / min(width, height)) for side in (width, height))
+    whole = round if geometry.rounding == "nearest" else math.floor
+    left, top = whole((columns - size) / 2), whole((rows - size) / 2)
+    return left / columns, top / rows, (left + size) / columns, (top + size) / rows

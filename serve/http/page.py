@@ -11,7 +11,7 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from PIL import Image
 from starlette.responses import FileResponse, Response
 
-from bplat.card import Resize
+from bplat.card import Geometry
 from bplat.images.data_uri import data_uri, jpeg_uri
 from bplat.images.fit import Box, field_of_view
 from bplat.runtime.backend import Pixels
@@ -58,7 +58,7 @@ async def preview(request: Request) -> Response:
     """
     asked = await read_request(request, ClassifyParameters)
     model = asked.model
-    draw = partial(draw_preview, resize=model.card.resize)
+    draw = partial(draw_preview, geometry=model.card.geometry)
     image, view = await asked.decode(Target(PREVIEW_SIZE // 2, draw, model.metrics.decode))
     fitted = await asked.decode(model.input)  # afresh, since a file is decoded at a scale that depends on its target
     png = await asked.decoder.slow_threads.call(partial(_png_uri, fitted.pixels))
@@ -67,10 +67,10 @@ async def preview(request: Request) -> Response:
     return asked.reply(asked.answer(answer) | pictures)
 
 
-def draw_preview(upright: Image.Image, resize: Resize) -> tuple[str, Box]:
+def draw_preview(upright: Image.Image, geometry: Geometry) -> tuple[str, Box]:
     """A data: URI, undistorted and without the model's padding, and the fractions of the image that it covers."""
     width, height = upright.size
-    left, top, right, bottom = (min(max(edge, 0.0), 1.0) for edge in field_of_view(width, height, resize))
+    left, top, right, bottom = (min(max(edge, 0.0), 1.0) for edge in field_of_view(width, height, geometry))
     seen_width, seen_height = (right - left) * width, (bottom - top) * height
     scale = min(1, PREVIEW_SIZE / max(seen_width, seen_height))
     size = max(1, round(seen_width * scale)), max(1, round(seen_height * scale))

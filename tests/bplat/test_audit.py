@@ -13,6 +13,7 @@ from playwright.sync_api import expect
 
 from bplat import pretrained
 from bplat.audit.labels import judge_labels
+from bplat.card import Geometry
 from bplat.data.duplicates import THUMBNAIL_SIZE, duplicate_groups
 from bplat.images.drawn import drawn_images
 from bplat.images.fit import to_input
@@ -81,7 +82,7 @@ def test_edited_copies_are_grouped_and_different_pictures_are_not():
     squares[0, 8:24, 8:24], squares[1, 8:24, 8:24] = (255, 0, 0), (0, 0, 255)
     blanks = [Image.new("RGB", (8, 8), colour) for colour in ("red", "blue", "blue")]
     files += [encode(image) for image in (*drawn_images(range(1, 40, 2), 64), *squares, *blanks)]
-    groups = duplicate_groups(np.stack([to_input(file, THUMBNAIL_SIZE, "squash") for file in files]))
+    groups = duplicate_groups(np.stack([to_input(file, Geometry(THUMBNAIL_SIZE)) for file in files]))
     assert len(set(groups[:5])) == 1 and groups[-1] == groups[-2]
     assert len(set(groups)) == len(files) - 5
 

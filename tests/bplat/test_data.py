@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from torchvision.datasets import cifar
 
 from bplat import BplatError
+from bplat.card import Geometry
 from bplat.data.sources import open_dataset
 from bplat.data.split import hold_out
 from bplat.images.fit import to_input
@@ -83,7 +84,7 @@ def test_cifar_by_name_reads_torchvisions_files(tmp_path, monkeypatch):
         (folder / name).write_bytes(pickle.dumps(value))
     (sample,) = open_dataset("CIFAR-100").splits["test"]
     assert sample.label == "bee"
-    assert (to_input(sample.read(), 32, "squash") == (1, 2, 3)).all()
+    assert (to_input(sample.read(), Geometry(32)) == (1, 2, 3)).all()
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from PIL import Image
 
 from benchmarks.evidence import MODELS, Task, draw_tile, measure, train_on
 from bplat import BplatError, Classifier
+from bplat.card import Geometry
 from bplat.explain.evidence import Evidence, Occlusion, find_evidence
 from bplat.explain.figure import draw_evidence
 from bplat.images.fit import PADDING, field_of_view, fit
@@ -29,8 +30,8 @@ def count_red(images):
 def evidence_of_a_dot(size, dot, resize, label=None):
     image = Image.new("RGB", size, "white")
     image.paste("red", (dot[0] - 8, dot[1] - 8, dot[0] + 8, dot[1] + 8))
-    pixels, model = fit(image, 64, resize), SimpleNamespace(card=CARD, logits=count_red)
-    return pixels, find_evidence(model, pixels, field_of_view(*size, resize), label)[1]
+    pixels, model = fit(image, Geometry(64, resize)), SimpleNamespace(card=CARD, logits=count_red)
+    return pixels, find_evidence(model, pixels, field_of_view(*size, Geometry(32, resize)), label)[1]
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -60,8 +61,8 @@ def test_a_value_is_the_fall_in_the_calibrated_log_odds_and_is_negative_for_a_ri
 
 @pytest.mark.parametrize(("size", "passes"), [((200, 100), 46), ((100, 200), 46), ((5000, 1), 19), ((9, 9), 82)])
 def test_padding_is_never_covered_and_holds_no_evidence(size, passes):
-    pixels = fit(Image.new("RGB", size, "white"), 64, "pad")
-    pictures = Occlusion(pixels, field_of_view(*size, "pad"), CARD)
+    pixels = fit(Image.new("RGB", size, "white"), Geometry(64, "pad"))
+    pictures = Occlusion(pixels, field_of_view(*size, Geometry(32, "pad")), CARD)
     assert len(pictures) == passes and all((picture == pixels).all() for picture in pictures)
     values = pictures.evidence([[0, 0, 2], *[[0, 0, 0]] * (passes - 1)]).values
     has_picture = (pixels != PADDING).reshape(8, 8, 8, 8, 3).any((1, 3, 4))

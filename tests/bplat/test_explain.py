@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 from bplat import pretrained
+from bplat.card import Geometry
 from bplat.explain.figure import draw
 from bplat.explain.maps import Cluster, Explainer, Maps, QueryError
 from bplat.images.fit import field_of_view, to_input
@@ -13,7 +14,7 @@ from bplat.runtime.loaded import LoadedModel
 from tests.pictures import CAT
 
 WHOLE = (0, 0, 1, 1)
-PIXELS = to_input(CAT.read_bytes(), 32, "squash")
+PIXELS = to_input(CAT.read_bytes(), Geometry(32))
 
 
 @pytest.mark.parametrize("file", [pretrained.GRAPH, pretrained.CHECKPOINT])
@@ -37,9 +38,9 @@ def test_the_maps_reproduce_what_eager_pytorch_computed_at_every_position(bundle
 
 def test_a_position_is_in_fractions_of_the_image_however_it_was_fitted():
     explainer = Explainer(LoadedModel(device="cpu"))
-    assert explainer.explain(PIXELS, field_of_view(200, 100, "pad"), (0, 0), None, 0)[1].token == 2 * 8
+    assert explainer.explain(PIXELS, field_of_view(200, 100, Geometry(32, "pad")), (0, 0), None, 0)[1].token == 2 * 8
     with pytest.raises(QueryError, match="crops that position away"):
-        explainer.explain(PIXELS, field_of_view(200, 100, "crop"), (0.1, 0.5), None, 0)
+        explainer.explain(PIXELS, field_of_view(200, 100, Geometry(32, "crop")), (0.1, 0.5), None, 0)
 
 
 def test_the_command_draws_a_figure_and_names_a_mistake(cli):
@@ -54,7 +55,7 @@ def test_the_command_draws_a_figure_and_names_a_mistake(cli):
 def test_the_figure_lights_the_attended_patch_and_dims_what_the_model_does_not_see(resize):
     attention = [0.0] * 16
     attention[6] = 1.0
-    view = field_of_view(200, 100, resize)
+    view = field_of_view(200, 100, Geometry(32, resize))
     maps = Maps(0, 1, 0, 1, 4, view, 9, [Cluster([9], [6])], [0], attention)
     with Image.open(io.BytesIO(draw(Image.new("RGB", (200, 100), (0, 250, 0)), maps, "猫 " * 400))) as figure:
         pixels = np.asarray(figure)

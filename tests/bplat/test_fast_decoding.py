@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
+from bplat.card import Geometry
 from bplat.errors import ImageError
 from bplat.images import resize
 from bplat.images.decode import as_seen, open_image
@@ -30,26 +31,26 @@ needs_kernel = pytest.mark.skipif(not resize.kernel(), reason="the kernel is not
 def test_the_kernel_gives_pillows_pixels(width, height, new_width, new_height, view, harsh):
     noise = np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
     image = Image.fromarray(noise // 128 * 255 if harsh else noise)
-    box = tuple(np.multiply(field_of_view(width, height, view), image.size * 2).tolist())
+    box = tuple(np.multiply(field_of_view(width, height, Geometry(32, view)), image.size * 2).tolist())
     expected = image.resize((new_width, new_height), Image.Resampling.BICUBIC, box)
-    assert np.array_equal(resize.resized(image, new_width, new_height, box), expected)
+    assert np.array_equal(resize.resized(image, new_width, new_height, box, "bicubic"), expected)
 
 
 @needs_kernel
 @pytest.mark.parametrize("shape", [(320, 240), (240, 320)])
 def test_an_ordinary_photograph_is_resized_by_the_kernel(monkeypatch, shape):
     monkeypatch.delattr(Image.Image, "resize")
-    assert fit(Image.new("RGB", shape, (1, 2, 3)), 32, "crop")[5, 5].tolist() == [1, 2, 3]
+    assert fit(Image.new("RGB", shape, (1, 2, 3)), Geometry(32, "crop"))[5, 5].tolist() == [1, 2, 3]
 
 
 def test_a_picture_that_pillow_holds_in_pieces_is_resized_too():
-    assert fit(Image.new("RGB", (2100, 2100), (1, 2, 3)), 8, "squash")[5, 5].tolist() == [1, 2, 3]
+    assert fit(Image.new("RGB", (2100, 2100), (1, 2, 3)), Geometry(8))[5, 5].tolist() == [1, 2, 3]
 
 
 def test_padding_surrounds_pillows_pixels():
     image, expected = Image.fromarray(PICTURE), Image.new("RGB", (32, 32), PADDING)
     expected.paste(image.resize((28, 32), Image.Resampling.BICUBIC), (2, 0))
-    assert np.array_equal(fit(image, 32, "pad"), expected)
+    assert np.array_equal(fit(image, Geometry(32, "pad")), expected)
 
 
 @pytest.mark.parametrize(
@@ -78,9 +79,9 @@ def test_a_damaged_header_gives_a_picture_or_an_image_error(at, value):
     data = bytearray(encode(PICTURE[:16, :16], "JPEG"))
     data[at] = value
     with pytest.raises(ImageError):
-        to_input(bytes(data[:at]), 8, "squash")
+        to_input(bytes(data[:at]), Geometry(8))
     try:
-        assert to_input(bytes(data), 8, "squash").shape == (8, 8, 3)
+        assert to_input(bytes(data), Geometry(8)).shape == (8, 8, 3)
     except ImageError as error:
         assert "damaged" in str(error) or "unsupported" in str(error)
 
@@ -107,6 +108,7 @@ def test_the_machines_own_failure_is_not_blamed_on_the_picture(monkeypatch, step
 
 WITH_NO_DESCRIPTORS = """
 import pathlib, resource
+from bplat.card import Geometry
 from bplat.images.fit import to_input
 from bplat.serve.scheduling.decoder import Decoder
 from bplat.serve.scheduling.limits import Budget
@@ -114,7 +116,7 @@ from bplat.serve.scheduling.limits import Budget
 files = [path.read_bytes() for path in pathlib.Path().glob("picture.*")]
 Decoder(Budget(1), 1, 1)
 resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
-print(sum(to_input(data, 8, "squash").shape == (8, 8, 3) for data in files))
+print(sum(to_input(data, Geometry(8)).shape == (8, 8, 3) for data in files))
 """
 
 

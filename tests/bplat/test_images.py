@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
+from bplat.card import Geometry
 from bplat.errors import ImageError, ImageTooLargeError, UnsupportedImageError
 from bplat.images.decode import memory_needed, open_image
 from bplat.images.drawn import drawn_images
@@ -21,7 +22,7 @@ FORMS = ["JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF", "PPM"]
 
 
 def corners(data):
-    return to_input(data, 16, "squash")[4::8, 4::8].astype(int)
+    return to_input(data, Geometry(16))[4::8, 4::8].astype(int)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +108,7 @@ def test_a_corrupt_byte_gives_a_picture_or_an_image_error(data, place, value):
     changed[place % len(data)] = value
     try:
         open_image(bytes(changed), 8, max_pixels=10**6)
-        assert to_input(bytes(changed), 8, "pad").shape == (8, 8, 3)
+        assert to_input(bytes(changed), Geometry(8, "pad")).shape == (8, 8, 3)
     except ImageError as error:
         assert str(error)
 
@@ -129,14 +130,16 @@ def test_a_large_jpeg_is_decoded_small_and_a_progressive_one_is_charged_in_full(
 def test_squash_and_pad_keep_the_edges_and_crop_does_not():
     wide = np.zeros((20, 80, 3), np.uint8)
     wide[:, :8] = 255
-    squashed, padded, cropped = (to_input(encode(wide), 20, mode) for mode in ("squash", "pad", "crop"))
+    squashed, padded, cropped = (to_input(encode(wide), Geometry(20, mode)) for mode in ("squash", "pad", "crop"))
     assert squashed[10, 0, 0] > 240 and padded[10, 0, 0] > 240 and cropped.max() == 0
     assert tuple(padded[0, 0]) == PADDING
 
 
 def test_a_pil_image_gives_what_its_file_gives():
     data = encode(PICTURE.convert("RGBA"))
-    np.testing.assert_array_equal(to_input(Image.open(io.BytesIO(data)), 16, "pad"), to_input(data, 16, "pad"))
+    np.testing.assert_array_equal(
+        to_input(Image.open(io.BytesIO(data)), Geometry(16, "pad")), to_input(data, Geometry(16, "pad"))
+    )
 
 
 def test_the_drawn_images_that_stored_self_tests_use_never_change():

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from bplat.card import Card, Training
+from bplat.card import Card, Geometry, Training
 from bplat.data.inspection import Inspection, inspected
 from bplat.data.names import split_of
 from bplat.data.released import as_first_read
@@ -183,7 +183,7 @@ def test_training_is_warned_of_dark_sixteen_bit_images_and_of_copies_in_a_split_
         write(f"d/{name}.png", encode(np.full((4, 8), brightest - number, np.uint16)))
     write("d/test/a/0.png", Path("d/train/a/0.png").read_bytes())
     dataset, inspection = open_dataset("d"), Inspection()
-    assert len(list(inspection.load("train", dataset.splits["train"], 8, resize, ""))) == 2
+    assert len(list(inspection.load("train", dataset.splits["train"], Geometry(8, resize), ""))) == 2
     warnings = " ".join(inspection.warnings(dataset))
     assert "test/a/0.png" in warnings and ("nearly black" in warnings) == is_dark
     assert short_summary(dataset)[-1] == "classes (2): a, b"

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
+from bplat.card import Geometry
 from bplat.errors import ImageError, ImageTooLargeError, UnsupportedImageError
 from bplat.images.decode import memory_needed, open_image
 from bplat.images.drawn import drawn_images
@@ -33,7 +34,7 @@ MUST_BE_READ = {("grey", "u2"), ("grey", "f4"), ("rgb", "u1"), ("rgb", "u2"), ("
 
 
 def seen(data, size=16):
-    return to_input(data, size, "squash").astype(int)
+    return to_input(data, Geometry(size)).astype(int)
 
 
 @pytest.mark.parametrize("kind", TIFF_KINDS)

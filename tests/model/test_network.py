@@ -91,6 +91,6 @@ def test_a_card_survives_json_and_a_newer_format_asks_for_an_upgrade(bundled):
     card = bundled[1]
     assert Card.from_json(card.to_json(), "x") == card
     with pytest.raises(BplatError, match="upgrade bplat"):
-        Card.from_json(json.dumps({"format_version": 2}), "x")
+        Card.from_json(json.dumps({"format_version": 3}), "x")
     with pytest.raises(BplatError, match="damaged model card"):
         Card.from_json(card.to_json().replace('"squash"', '"stretch"'), "x")

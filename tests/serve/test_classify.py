@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
+from bplat.card import Geometry
 from bplat.images.fit import to_input
 from bplat.runtime.loaded import LoadedModel
 from bplat.serve.http.page import draw_preview
@@ -156,7 +157,7 @@ def test_each_image_is_marked_unfamiliar_or_not_as_in_python(server, eager):
 
 def test_embed_gives_the_features_that_the_classifier_reads(server):
     with LoadedModel(backend="torch", device="cpu", threads=1) as model:
-        (expected,) = model.run(to_input(PHOTO, model.card.size, model.card.resize)[None]).embeddings
+        (expected,) = model.run(to_input(PHOTO, model.card.geometry)[None]).embeddings
     reply = server.post("/embed", files={"file": PHOTO}).json()
     assert list(reply) == ["model", "version", "artifact", "embedding"]
     np.testing.assert_allclose(reply["embedding"], expected, atol=1e-4)
@@ -176,7 +177,7 @@ def test_the_preview_is_upright_undistorted_and_small(server):
 
 @pytest.mark.parametrize(("resize", "view"), [("crop", (0.28125, 0.0625, 0.71875, 0.9375)), ("pad", (0, 0, 1, 1))])
 def test_the_preview_leaves_out_what_is_cropped_and_what_is_padded(resize, view):
-    assert draw_preview(Image.new("RGB", (200, 100)), resize)[1] == view
+    assert draw_preview(Image.new("RGB", (200, 100)), Geometry(32, resize))[1] == view
 
 
 def test_requests_are_counted_and_logged_under_their_id(server):

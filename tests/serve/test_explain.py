@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from bplat import Classifier
-from bplat.card import CARD_KEY
+from bplat.card import CARD_KEY, Geometry
 from bplat.images.fit import to_input
 from bplat.runtime.artifact import read_artifact
 from tests.pictures import CAT, ROOT, encode
@@ -54,7 +54,10 @@ def test_the_models_input_sent_back_gets_the_originals_reply(several, resize, vi
     parameters = {"model": resize, "view": view, "query": "0.3,0.2"}
     original = several.post("/explain", params=parameters, content=PHOTO).json()
     parameters["fitted"] = ",".join(map(str, original[view]["view"]))
-    assert several.post("/explain", params=parameters, content=encode(to_input(PHOTO, 16, resize))).json() == original
+    assert (
+        several.post("/explain", params=parameters, content=encode(to_input(PHOTO, Geometry(16, resize)))).json()
+        == original
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import timm
 import torch
 from PIL import Image
 
+from bplat.card import Geometry
 from bplat.data.sources import open_dataset
 from bplat.images.drawn import drawn_images
 from bplat.images.fit import to_input
@@ -135,7 +136,7 @@ def test_deit_shows_a_wide_picture_as_the_served_model_sees_it(bundled, resize):
     card = replace(bundled[1], resize=resize, mean=[0, 0, 0], std=[1, 1, 1])
     picture = Image.linear_gradient("L").rotate(90).resize((128, 32)).convert("RGB")
     first_step = augment.deit(replace(paper("t", None), shift=0), card).transforms[0]
-    assert np.array_equal(first_step(picture), to_input(picture, 32, resize))
+    assert np.array_equal(first_step(picture), to_input(picture, Geometry(32, resize)))
 
 
 @pytest.mark.parametrize(("name", "precision"), [("bplat_n", torch.bfloat16), ("mobilenetv3_small_050", None)])

@@ -47,7 +47,8 @@ class TaughtBatches(Batches):
     def ask_teacher(self, stop: threading.Event) -> None:
         model, card, device = self.teacher.model, self.teacher.card, self.processes.device
         # In the student's resize mode, or its maps would not lie over the student's pictures.
-        pictures = replace(self.split, cache=None, card=replace(card, resize=self.split.card.resize))
+        geometry = replace(self.split.card.geometry, size=card.size)
+        pictures = replace(self.split, cache=None, card=card.with_geometry(geometry))
         order = [card.classes.index(name) for name in self.split.card.classes]
         half = mixed_precision(self.recipe, device, model)
 

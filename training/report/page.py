@@ -68,7 +68,7 @@ def write_run_report(
         steps = advice_when_unscored(commands)
 
     def inputs(chosen: Sequence[Sample]) -> Iterable[Loaded]:
-        return load(chosen, card.size, card.resize, "writing the report")
+        return load(chosen, card.geometry, "writing the report")
 
     group_of = dict(zip(samples, groups or range(len(samples)), strict=True))
     worst_of_group: dict[object, Answer] = {}
