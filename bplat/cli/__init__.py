@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -17,9 +18,12 @@ from bplat.progress import printable
 EXTRA_OF = {
     **dict.fromkeys(["torch", "torchvision", "timm", "safetensors", "pyarrow", "onnxscript", "jinja2"], "train"),
     **dict.fromkeys(["matplotlib", "huggingface_hub"], "train"),
+    **dict.fromkeys(["grpc", "open_inference"], "grpc"),
     "openvino": "openvino",
     "ray": "ray",
+    "transformers": "transformers",
 }
+INSTALL_LINE = re.compile(r"run pip install '\.\[([a-z-]+)\]'")  # as every error about a missing extra has it
 
 app = typer.Typer(cls=Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command(cls=Command, context_settings={"auto_envvar_prefix": "BPLAT"})(serve.serve)
@@ -83,4 +87,8 @@ def _guarded(program: typer.Typer) -> None:
 
 
 def _fail(message: str) -> None:
+    """Under `./run`, a command that lacks an extra is started again with it, unless it has been installed already."""
+    script, lacking = os.environ.get("BPLAT_RUN_SCRIPT"), INSTALL_LINE.search(message)
+    if script and lacking and lacking[1] not in os.environ["BPLAT_RUN_EXTRAS"].split(","):
+        os.execv(script, [script, "--with", lacking[1], *sys.argv[1:]])
     sys.exit("error: " + "\n".join(printable(line) for line in message.splitlines()))
