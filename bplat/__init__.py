@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from bplat.training.api import train
 
 __all__ = ["BplatError", "Classifier", "Prediction", "evaluate", "export_onnx", "train"]
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Each is imported at its first use, so that `import bplat` waits for neither torch nor NumPy.
 _MODULES = {

@@ -68,7 +68,9 @@ class Training:
     seen: str | None = None  # the images that these weights, their ancestors or their teacher trained on, if known
     teacher: str | None = None
     labels_hash: str | None = None  # of which file has which label, so that a resumed run notices a change
-    groups: int | None = None  # of related pictures among the training images; None if the run did not look for them
+    groups: int | None = None  # of related images among the training images; None if the run did not look for them
+    seen_hashes: str = ""  # perceptual hashes of the images in `seen`, which recognise them when saved again
+    held_out_hashes: str = ""  # the same for `held_out`
 
 
 @dataclass(frozen=True)
@@ -89,17 +91,17 @@ class Probe:
 
 @dataclass(frozen=True)
 class BlockPlaces:
-    """The tensors of one block in the ONNX graph, by meaning, for the CPU kernels. A block may lack a kind of head."""
+    """The tensors of one block in the ONNX graph, by meaning, for the CPU kernels. Empty where it has none."""
 
     attention_norm: str
     queries_and_keys: str
-    position_convolution: str
     attention: str  # all heads, plus the position encoding
     ffn_norm: str
     activation: str
-    mix_convolution: str
-    mix: str  # the activation, plus the GELU of its convolution
-    output_norm: str
+    position_convolution: str = ""
+    mix_convolution: str = ""
+    mix: str = ""  # the activation, plus the GELU of its convolution
+    output_norm: str = ""
     window_scores: str = ""  # with their bias added
     window_values: str = ""
     sphere: str = ""  # the cluster heads' normalised queries and keys
