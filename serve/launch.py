@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+from contextlib import suppress
 
 from bplat.errors import BplatError
 from bplat.machine import usable_cores
@@ -14,6 +15,7 @@ from bplat.serve.signals import handle_start_up_signals, load_interruptibly
 def serve(settings: Settings) -> int:
     """Returns the exit status."""
     handle_start_up_signals()  # before the imports below, which take a second
+    _raise_file_limit()
     workers = _worker_count(settings)
     with _bind(settings) as listener:  # first, since loading may take minutes
         log_as_json()
@@ -28,6 +30,16 @@ def serve(settings: Settings) -> int:
             server = Server(load_interruptibly(lambda: Service(settings)))
             server.run([listener])
         return server.exit_status
+
+
+def _raise_file_limit() -> None:
+    """Each connection is an open file, and Docker and systemd start a process with a soft limit of 1,024."""
+    if sys.platform != "win32":
+        import resource
+
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError):  # macOS calls its hard limit infinite, and refuses that as a soft one
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _worker_count(settings: Settings) -> int:

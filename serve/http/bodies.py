@@ -48,13 +48,15 @@ def is_raw(body: bytes) -> bool:
     return bool(body) and body[:1] not in b"-{\xef \t\r\n"
 
 
-def one_image(body: bytes) -> Form:
+def one_image(body: bytes, batch_route: str | None = None) -> Form:
+    """`batch_route` gives the same answers for several images."""
     if is_raw(body):
         return Form([Upload("", body)])
     if not body:
         raise Refusal(400, 'the body is empty: send an image as the body, as the field "file", or as {"image": base64}')
     if BOUNDARY.match(body):
-        return _read_form(body, 1, too_many=(400, "send one image here, or several to /classify/batch"))
+        advice = f", or several to {batch_route}" if batch_route else ""
+        return _read_form(body, 1, too_many=(400, f"send one image here{advice}"))
     if not JSON_OBJECT.match(body):
         return Form([Upload("", body)])
     fields = json_object(body)

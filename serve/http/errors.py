@@ -13,9 +13,9 @@ from bplat.explain.maps import QueryError
 from bplat.progress import printable
 from bplat.runtime.routing import NoClustersError
 from bplat.serve.logs import log
+from bplat.serve.pending import CallerGoneError, DeadlineError, SlowUploadError
 from bplat.serve.scheduling.limits import OverloadedError
 from bplat.serve.service import UnknownModelError
-from bplat.serve.ticket import CallerGoneError, DeadlineError, SlowUploadError
 
 CALLER_GONE = 499  # nginx's status for it; logged and counted, never sent
 

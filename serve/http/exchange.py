@@ -11,9 +11,9 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from bplat.serve.http.errors import CALLER_GONE, Refusal
+from bplat.serve.pending import CallerGoneError, PendingRequest
 from bplat.serve.service import Service
 from bplat.serve.settings import MIB
-from bplat.serve.ticket import CallerGoneError, Ticket
 
 SCOPE_KEY = "bplat"
 REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
@@ -29,7 +29,7 @@ class Exchange:
         self.id = given_id.decode() if REQUEST_ID.fullmatch(given_id) else f"{random.getrandbits(64):016x}"
         self.has_body = scope["method"] in METHODS_WITH_BODIES
         self.declared_bytes = int(self.headers.get(b"content-length", 0))
-        self.ticket: Ticket | None = None  # of a request with a body, once it is admitted
+        self.pending: PendingRequest | None = None  # of a request with a body, once it is admitted
         self.status = CALLER_GONE  # until a reply begins
         self._receive, self._send = receive, send
         self._reading, self._unread = False, self.has_body
@@ -39,22 +39,22 @@ class Exchange:
         if size > self.service.settings.max_body_mib * MIB:
             raise Refusal(413, f"the body is past the limit of {self.service.settings.max_body_mib} MiB")
 
-    async def upload(self, ticket: Ticket) -> None:
+    async def upload(self, pending: PendingRequest) -> None:
         """Read the whole body within the limits. `receive` then hands it on, so a route reads it in the usual way."""
-        self.ticket, gathered, body = ticket, bytearray(), b""
+        self.pending, gathered, body = pending, bytearray(), b""
         while self._unread:
             message = await self.receive()
             if message["type"] == "http.disconnect":
                 raise CallerGoneError
             chunk = message.get("body", b"")
             self.check_size(len(gathered) + len(chunk))
-            ticket.take_bytes(len(chunk))
+            pending.take_bytes(len(chunk))
             if gathered or self._unread:
                 gathered += chunk
             else:  # a small body comes in one piece, and needs no copying
                 body = chunk
         self._uploaded.append({"type": "http.request", "body": body or bytes(gathered)})
-        ticket.uploaded(caller_leaves=self._receive)  # after the body, that is the only news that ASGI brings
+        pending.uploaded(caller_leaves=self._receive)  # after the body, that is the only news that ASGI brings
 
     async def receive(self) -> Message:
         if self._uploaded:
@@ -67,8 +67,8 @@ class Exchange:
     def send(self, message: Message) -> Awaitable[None]:
         if message["type"] == "http.response.start":
             self.status = message["status"]
-            if self.ticket:
-                self.ticket.replying()
+            if self.pending:
+                self.pending.replying()
             added = [(b"x-request-id", self.id.encode()), (b"x-content-type-options", b"nosniff")]
             if self.service.draining:  # so that the caller's next request goes elsewhere
                 added.append((b"connection", b"close"))
@@ -107,6 +107,9 @@ def service_of(request: Request) -> Service:
     return request.scope[SCOPE_KEY].service
 
 
-def ticket_of(request: Request) -> Ticket:
+def pending_of(request: Request) -> PendingRequest:
     """For a route that takes a body."""
-    return request.scope[SCOPE_KEY].ticket
+    return request.scope[SCOPE_KEY].pending
+
+
+ticket_of = pending_of  # its former name

@@ -15,8 +15,8 @@ from bplat.serve.http.exchange import SCOPE_KEY, Exchange, UploadedRequest
 from bplat.serve.http.routes import ANSWER_KEY, classify
 from bplat.serve.logs import log
 from bplat.serve.monitoring.metrics import NO_MODEL
+from bplat.serve.pending import admit
 from bplat.serve.service import Service
-from bplat.serve.ticket import admit
 
 PUBLIC = re.compile(r"/?|/(page|docs)/[\w.-]+|/docs|/openapi\.json|/v2/health/(live|ready)")  # they need no key
 IMAGE_ROUTES = ("/classify", "/classify/batch", "/explain", "/embed", "/preview")
@@ -25,7 +25,7 @@ FAST_PATH = "/classify"  # its function is called without FastAPI's dispatch; do
 
 
 class Guard:
-    """Checks the key, runs the route under a ticket, turns any exception into a reply, and counts and logs it all."""
+    """Checks the key, runs the route within the limits, turns any exception into a reply, and records it all."""
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service, self._settings = app, service, service.settings
@@ -62,8 +62,8 @@ class Guard:
         exchange.check_size(exchange.declared_bytes)
         if exchange.headers.get(b"content-encoding", b"identity") != b"identity":
             raise Refusal(415, "compressed bodies are not accepted: leave out Content-Encoding")
-        async with admit(self._service, exchange.declared_bytes) as ticket:
-            await exchange.upload(ticket)
+        async with admit(self._service, exchange.declared_bytes) as pending:
+            await exchange.upload(pending)
             if scope["method"] == "POST" and exchange.path == FAST_PATH:
                 reply = await classify(UploadedRequest(scope, exchange.receive))
                 await reply(scope, exchange.receive, exchange.send)
@@ -79,14 +79,14 @@ class Guard:
         return sum(hmac.compare_digest(digest, known) for known in self._key_digests) > 0
 
     def _record(self, scope: Scope, exchange: Exchange, seconds: float) -> None:
-        path, status, ticket = exchange.path, exchange.status, exchange.ticket
-        model = ticket.model if ticket else None
+        path, status, pending = exchange.path, exchange.status, exchange.pending
+        model = pending.model if pending else None
         # A label never holds a caller's own text, or there would be no end of time series.
         route = path if path in IMAGE_ROUTES else getattr(scope.get("route"), "path", "other")
         name, metrics = model.name if model else NO_MODEL, self._service.metrics
         metrics.requests.labels(name, route, status).inc()
-        if ticket and ticket.upload_seconds is not None:
-            metrics.stages.labels(name, "upload").observe(ticket.upload_seconds)
+        if pending and pending.upload_seconds is not None:
+            metrics.stages.labels(name, "upload").observe(pending.upload_seconds)
             metrics.stages.labels(name, "total").observe(seconds)
         if self._settings.access_log and not (status == 200 and path.startswith(PROBES)):
             log(

@@ -1,6 +1,7 @@
-"""The routes that take image files. In each the picture goes one way: body, decoder, batcher, model, reply."""
+"""The routes that take image files. In each the image goes one way: body, decoder, batcher, model, reply."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Generic, TypeVar
@@ -17,7 +18,7 @@ from bplat.runtime.backend import Pixels
 from bplat.runtime.predictions import Prediction, top_predictions
 from bplat.serve.http import bodies, schemas
 from bplat.serve.http.errors import Refusal, in_one_line
-from bplat.serve.http.exchange import service_of, ticket_of
+from bplat.serve.http.exchange import pending_of, service_of
 from bplat.serve.http.schemas import ClassifyParameters, Parameters
 from bplat.serve.scheduling.decoder import Decoder, Target
 from bplat.serve.served_model import ImageOutputs, ServedModel
@@ -61,24 +62,22 @@ class ImageRequest(Generic[P]):
         return Response(to_json(content, inf_nan_mode="null"), media_type="application/json")
 
 
-async def read_request(request: Request, kind: type[P], several: bool = False) -> ImageRequest[P]:
+async def read_request(
+    request: Request, kind: type[P], parser: Callable[[bytes], bodies.Form] = bodies.one_image
+) -> ImageRequest[P]:
     """Read the images and the parameters, and charge the request to the model that it names."""
-    service, ticket, body = service_of(request), ticket_of(request), await request.body()
-    if several:
-        parser = partial(bodies.several_images, max_files=service.settings.files_per_request)
-        form = await service.decoder.parse(parser, body)
-    else:
-        form = bodies.one_image(body) if bodies.is_raw(body) else await service.decoder.parse(bodies.one_image, body)
+    service, pending, body = service_of(request), pending_of(request), await request.body()
+    form = parser(body) if bodies.is_raw(body) else await service.decoder.parse(parser, body)
     parameters, ignored = _read_parameters(kind, request.scope["query_string"], form.fields)
-    model = ticket.use_model(parameters.model)
-    ticket.charge_model(len(form.files))
-    return ImageRequest(request, form.files, parameters, ignored, service.decoder, model, ticket.deadline)
+    model = pending.use_model(parameters.model)
+    pending.charge_model(len(form.files))
+    return ImageRequest(request, form.files, parameters, ignored, service.decoder, model, pending.deadline)
 
 
 @router.post("/classify", response_model=schemas.Classified, openapi_extra=schemas.one_image(ClassifyParameters))
 async def classify(request: Request) -> Response:
     """One image: the multipart field `file`, the raw body, or JSON with base64."""
-    asked = await read_request(request, ClassifyParameters)
+    asked = await read_request(request, ClassifyParameters, partial(bodies.one_image, batch_route="/classify/batch"))
     image = await asked.decode(asked.model.input)
     (answer,) = await asked.model.infer([image.pixels], asked.deadline)
     return asked.reply(asked.answer(answer))
@@ -89,7 +88,8 @@ async def classify(request: Request) -> Response:
 )
 async def classify_batch(request: Request) -> Response:
     """Several multipart `file` fields. Each gets its predictions or its own error, in order."""
-    asked = await read_request(request, ClassifyParameters, several=True)
+    parser = partial(bodies.several_images, max_files=service_of(request).settings.files_per_request)
+    asked = await read_request(request, ClassifyParameters, parser)
     model, decoder = asked.model, asked.decoder
     images = await decoder.decode([file.data for file in asked.files], model.input, asked.deadline)
     sound = [image.pixels for image in images if not isinstance(image, ImageError)]
@@ -148,7 +148,7 @@ def classified(answer: ImageOutputs, model: ServedModel, parameters: ClassifyPar
 def record_answer(
     request: Request, model: ServedModel, original: bytes | Pixels, best: Prediction, outputs: ImageOutputs, alone: bool
 ) -> None:
-    """Count it, keep the picture if the model is unsure, and log it if the picture is `alone` in its request."""
+    """Count it, keep the image if the model is unsure, and log it if the image is `alone` in its request."""
     score = 0.0 if math.isnan(best.score) else best.score  # or the histogram's sum would be lost for good
     model.metrics.count_answer(best.index, score, outputs.unfamiliar)
     service_of(request).unsure.offer(model.name, original, best.label, score, outputs.unfamiliar)

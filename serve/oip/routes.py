@@ -12,7 +12,7 @@ from bplat.families import family_of
 from bplat.runtime.predictions import top_predictions
 from bplat.serve.http import schemas
 from bplat.serve.http.errors import Refusal, error_reply
-from bplat.serve.http.exchange import service_of, ticket_of
+from bplat.serve.http.exchange import pending_of, service_of
 from bplat.serve.http.routes import record_answer
 from bplat.serve.oip import codec
 from bplat.serve.served_model import ServedModel
@@ -83,8 +83,8 @@ async def model_ready(request: Request, name: str) -> Response:
 @protocol.post("/v2/models/{name}/versions/{version}/infer", include_in_schema=False)
 async def infer(request: Request, name: str) -> Response:
     """`image` is UINT8 pixels or BYTES of encoded files. The outputs are `logits` (the default), `label`, `score`."""
-    service, ticket = service_of(request), ticket_of(request)
-    model = ticket.use_model(_addressed(request, name).name)
+    service, pending = service_of(request), pending_of(request)
+    model = pending.use_model(_addressed(request, name).name)
     parser = partial(
         codec.read_request,
         header_length=request.headers.get(codec.HEADER_LENGTH),
@@ -92,17 +92,17 @@ async def infer(request: Request, name: str) -> Response:
         max_images=service.settings.files_per_request,
     )
     asked, given = await service.decoder.parse(parser, await request.body())
-    ticket.charge_model(len(given))
+    pending.charge_model(len(given))
 
     if isinstance(given, list):
         images = []
-        for index, image in enumerate(await service.decoder.decode(given, model.input, ticket.deadline)):
+        for index, image in enumerate(await service.decoder.decode(given, model.input, pending.deadline)):
             if isinstance(image, ImageError):
                 raise type(image)(f"image {index}: {image}")  # the type decides the status
             images.append(image.pixels)
     else:
         images = list(given)
-    answers = await model.infer(images, ticket.deadline)
+    answers = await model.infer(images, pending.deadline)
 
     parameters = {key: value for key, value in model.identity.items() if key in ("artifact", "trained")}
     head = {"model_name": model.name, "model_version": model.card.version, "parameters": parameters}

@@ -155,6 +155,13 @@ def test_each_image_is_marked_unfamiliar_or_not_as_in_python(server, eager):
         assert [server.post(path, content=data).json()["unfamiliar"] for data in files] == expected
 
 
+@pytest.mark.parametrize("path", ["/classify", "/embed", "/explain"])
+def test_two_files_are_sent_to_the_batch_route_only_if_it_gives_what_was_asked(server, path):
+    reply = server.post(path, files=[("file", PHOTO)] * 2)
+    assert reply.status_code == 400
+    assert ("/classify/batch" in reply.json()["error"]) == (path == "/classify")
+
+
 def test_embed_gives_the_features_that_the_classifier_reads(server):
     with LoadedModel(backend="torch", device="cpu", threads=1) as model:
         (expected,) = model.run(to_input(PHOTO, model.card.geometry)[None]).embeddings

@@ -70,7 +70,7 @@ def test_silent_connections_give_way_to_callers_and_busy_ones_to_nobody(workers)
     command = ("sh", "-c", 'ulimit -n 128; exec "$@"', "sh", *BPLAT, "serve")
     with serving("--workers", workers, "--threads", 1, command=command) as server, ExitStack() as stack:
         upload = stack.enter_context(server.begin(len(PICTURE), PICTURE[:10]))
-        until(lambda: server.metric("bplat_pending_images") == 1)
+        until(lambda: server.metric("bplat_pending_bytes") == 10)
         for _ in range(400):
             stack.enter_context(socket.create_connection(server.address))
         assert [server.afresh("POST", "/classify", content=PICTURE).status_code for _ in range(2)] == [200, 200]
@@ -88,6 +88,12 @@ def test_silent_connections_give_way_to_callers_and_busy_ones_to_nobody(workers)
         assert b"retry-after" in (reply := until(refusal, 30)) and reply.startswith(b"HTTP/1.1 503")
         upload.sendall(PICTURE[10:])
         assert upload.recv(12) == b"HTTP/1.1 200"
+
+
+def test_the_soft_limit_of_open_files_is_raised_to_the_hard_one():
+    command = ("sh", "-c", 'ulimit -n 900; ulimit -Sn 200; exec "$@"', "sh", *BPLAT, "serve")
+    with serving("--threads", 1, command=command) as server:
+        assert resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE) == (900, 900)
 
 
 def test_with_no_descriptor_left_an_image_is_answered_and_what_needs_one_gets_503():

@@ -46,16 +46,23 @@ def test_a_refusal_comes_before_the_body_and_reaches_a_client_that_sends_it_anyw
         assert "1 MiB" in json.load(reply)["error"]
 
 
-@pytest.mark.parametrize(("uploads", "sent"), [(3, 0), (1, 2**20 - 10)], ids=["images", "bytes"])
-def test_uploads_in_flight_fill_the_service_until_they_time_out(tight, uploads, sent):
-    with ExitStack() as stack:
-        stalled = [stack.enter_context(tight.begin(2**20, bytes(sent))) for _ in range(uploads)]
-        until(lambda: tight.metric("bplat_pending") == uploads + sent)
+def test_the_bytes_of_an_upload_fill_the_service_until_it_times_out(tight):
+    with tight.begin(2**20, bytes(2**20 - 10)) as stalled:
+        until(lambda: tight.metric("bplat_pending_bytes") == 2**20 - 10)
         refused = tight.post("/classify", content=PICTURE)
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
         assert tight.get("/v2/health/ready").status_code == 200
-        assert all(connection.recv(100).startswith(b"HTTP/1.1 408") for connection in stalled)
+        assert stalled.recv(100).startswith(b"HTTP/1.1 408")
     assert tight.post("/classify", content=PICTURE).status_code == 200
+
+
+def test_stalled_uploads_take_no_place_from_an_image_that_has_arrived(tight):
+    with ExitStack() as stack:
+        for sent in [b""] * 10 + [b"x"] * 10:
+            stack.enter_context(tight.begin(100, sent))
+        until(lambda: tight.metric("bplat_pending_bytes") == 10)
+        assert tight.post("/classify/batch", files=[("file", PICTURE)] * 3).status_code == 200
+    until(lambda: tight.metric("bplat_pending") == 0)
 
 
 def test_expired_and_abandoned_requests_are_not_computed_and_health_still_answers():

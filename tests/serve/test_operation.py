@@ -19,7 +19,7 @@ PICTURE = drawn_png(1)
 
 def test_sigterm_drains_answers_what_was_accepted_and_exits_zero():
     with serving("--drain-seconds", 2) as server, server.begin(len(PICTURE), PICTURE[:10]) as slow:
-        until(lambda: server.metric("bplat_pending_images") == 1)
+        until(lambda: server.metric("bplat_pending_bytes") == 10)
         server.process.terminate()
         server.logged("draining")
         assert server.get("/v2/health/ready").status_code == 503

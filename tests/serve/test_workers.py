@@ -38,9 +38,14 @@ def classify(server):
 
 
 @pytest.fixture(scope="module")
-def three():
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("three")
+
+
+@pytest.fixture(scope="module")
+def three(folder):
     flags = "--workers 3 --max-pending-images 4 --max-pending-mib 1 --max-body-mib 1"
-    with serving(*flags.split(), command=STEERED) as server:
+    with serving(*flags.split(), command=STEERED, cwd=folder) as server:
         yield server
 
 
@@ -56,10 +61,10 @@ def test_connections_are_dealt_to_every_worker_and_the_metrics_add_up(three):
     assert len(three.all_logged("ready on")) == len(three.all_logged("no --model given")) == 1
 
 
-def test_the_limits_hold_in_total_and_one_request_may_take_all_of_them(three):
-    with ExitStack() as stack:
+def test_the_limits_hold_in_total_and_one_request_may_take_all_of_them(three, folder):
+    with steering(folder / "hold"), ExitStack() as stack:
         for _ in range(4):
-            stack.enter_context(three.begin(100))
+            stack.enter_context(three.begin(len(PICTURE), PICTURE))
         until(lambda: three.metric("bplat_pending_images") == 4)
         assert [classify(three).status_code for _ in range(3)] == [429] * 3
     until(lambda: three.metric("bplat_pending_images") == 0)
@@ -120,7 +125,7 @@ def test_a_signal_to_stop_loses_no_request_and_leaves_no_worker(number, drain):
     with serving(*flags, command=STEERED, process_group=0) as server, ExitStack() as stack:
         workers = pids(server)
         uploads = [stack.enter_context(server.begin(len(PICTURE), PICTURE[:10])) for _ in range(2)]
-        until(lambda: server.metric("bplat_pending_images") == 2)
+        until(lambda: server.metric("bplat_pending_bytes") == 20)
         (os.killpg if number == signal.SIGINT else os.kill)(server.process.pid, number)  # Ctrl-C reaches the group
         if drain:
             until(lambda: len(server.all_logged("draining")) == 2)

@@ -27,15 +27,16 @@ class CallerGoneError(Exception):
     """Nobody is waiting for the answer."""
 
 
-def admit(service: Service, declared_bytes: int) -> "Ticket":
+def admit(service: Service, declared_bytes: int) -> "PendingRequest":
     """For `async with`, whose block is cancelled when its time is up or its caller leaves."""
     if service.faulted:
         raise DeviceFaultError
+    service.limits.images.check(coming=1)
     service.limits.bytes.check(coming=declared_bytes)
-    return Ticket(service)
+    return PendingRequest(service)
 
 
-class Ticket:
+class PendingRequest:
     """What one request holds, and however it ends, gives back. Its methods stand in the order of a request's life."""
 
     def __init__(self, service: Service) -> None:
@@ -53,19 +54,10 @@ class Ticket:
         self._loop, self._task = asyncio.get_running_loop(), asyncio.current_task()
         delay = min(WATCH_AFTER_SECONDS, self._settings.upload_seconds, self._settings.deadline_seconds)
         self._timer = self._loop.call_later(delay, self._watch)
-        try:
-            self.take_images(1)
-        except BaseException:
-            self._release()
-            raise
         return self
 
-    def take_images(self, count: int) -> None:
-        self._charge(self._limits.images.used, count)
-        self._limits.images.check()
-
     def take_bytes(self, count: int) -> None:
-        """Bytes are charged as they arrive, so a stalled upload holds only what it has sent."""
+        """Bytes are charged as they arrive, so a stalled upload holds only what it has sent, and no image's place."""
         self._charge(self._limits.bytes.used, count)
         self._limits.bytes.check()
 
@@ -74,6 +66,7 @@ class Ticket:
         now = time.monotonic()
         self.upload_seconds, self.deadline = now - self._start, now + self._settings.deadline_seconds
         self._caller_leaves = caller_leaves
+        self._take_images(1)
         if self._watched:
             self._watch()
 
@@ -86,8 +79,7 @@ class Ticket:
     def charge_model(self, images: int) -> None:
         """Charge the request to its model's share of the limits, once it is known how many images it holds."""
         assert self.model
-        if images > 1:  # the first was taken at admission
-            self.take_images(images - 1)
+        self._take_images(images)
         if len(self._service.names) > 1:
             index = self._service.names.index(self.model.name)
             for quota in (self._limits.images, self._limits.bytes):
@@ -106,6 +98,12 @@ class Ticket:
         # The batcher raises TimeoutError for an image that it cannot finish in time.
         if isinstance(error, TimeoutError) or (cancelled_only_here and isinstance(error, asyncio.CancelledError)):
             raise self._reason() from None
+
+    def _take_images(self, total: int) -> None:
+        quota = self._limits.images
+        if (more := total - self._charged[quota.used]) > 0:
+            self._charge(quota.used, more)
+            quota.check()
 
     def _charge(self, counter: SharedCounter, amount: int) -> None:
         counter.add(amount)

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bplat.serve.pending import CallerGoneError, DeadlineError, SlowUploadError, admit
 from bplat.serve.scheduling.limits import Limits, OverloadedError
 from bplat.serve.service import Service, UnknownModelError
 from bplat.serve.settings import ModelSource, Settings
-from bplat.serve.ticket import CallerGoneError, DeadlineError, SlowUploadError, admit
 
 SECONDS = 0.3
 
@@ -46,9 +46,9 @@ def admitted(service, requests):
             for model, images in requests:
                 try:
                     async with AsyncExitStack() as entering:
-                        ticket = await entering.enter_async_context(admit(service, 0))
-                        ticket.use_model(model)
-                        ticket.charge_model(images)
+                        pending = await entering.enter_async_context(admit(service, 0))
+                        pending.use_model(model)
+                        pending.charge_model(images)
                         staying.push_async_exit(entering.pop_all())
                     outcomes.append(True)
                 except OverloadedError:
@@ -91,12 +91,12 @@ async def at_once():
 def test_however_a_request_ends_it_says_why_and_holds_nothing(service, impatient, patient, caller_leaves, model, error):
     async def scenario():
         with pytest.raises(error):
-            async with admit(chosen, 10) as ticket:
-                ticket.take_bytes(10)
+            async with admit(chosen, 10) as pending:
+                pending.take_bytes(10)
                 if caller_leaves:
-                    ticket.uploaded(caller_leaves)
-                ticket.use_model(model)
-                ticket.charge_model(3)
+                    pending.uploaded(caller_leaves)
+                pending.use_model(model)
+                pending.charge_model(3)
                 assert held(chosen) == [3, 3, 0, 0, 10, 10, 0, 0]
                 await for_ever()
         await asyncio.sleep(0)
@@ -109,9 +109,9 @@ def test_however_a_request_ends_it_says_why_and_holds_nothing(service, impatient
 
 def test_a_reply_that_has_begun_outlasts_the_deadline_and_its_caller(impatient):
     async def scenario():
-        async with admit(impatient, 0) as ticket:
-            ticket.uploaded(at_once)
-            ticket.replying()
+        async with admit(impatient, 0) as pending:
+            pending.uploaded(at_once)
+            pending.replying()
             return await asyncio.sleep(1.5 * SECONDS, "sent")
 
     assert asyncio.run(scenario()) == "sent"
@@ -119,11 +119,11 @@ def test_a_reply_that_has_begun_outlasts_the_deadline_and_its_caller(impatient):
 
 def test_charging_a_model_again_counts_nothing_twice(service):
     async def scenario():
-        async with admit(service, 0) as ticket:
-            ticket.take_bytes(10)
-            ticket.use_model("b")
-            ticket.charge_model(1)
-            ticket.charge_model(4)
+        async with admit(service, 0) as pending:
+            pending.take_bytes(10)
+            pending.use_model("b")
+            pending.charge_model(1)
+            pending.charge_model(4)
             return held(service)
 
     assert asyncio.run(scenario()) == [4, 0, 4, 0, 10, 0, 10, 0]
@@ -132,11 +132,11 @@ def test_charging_a_model_again_counts_nothing_twice(service):
 def test_the_deadline_runs_from_the_end_of_a_slow_upload():
     async def scenario():
         with pytest.raises(DeadlineError):
-            async with admit(start(upload_seconds=60, deadline_seconds=SECONDS), 0) as ticket:
+            async with admit(start(upload_seconds=60, deadline_seconds=SECONDS), 0) as pending:
                 await asyncio.sleep(1.5 * SECONDS)
-                ticket.uploaded(for_ever)
+                pending.uploaded(for_ever)
                 await for_ever()
-        assert ticket.deadline - 0.01 < time.monotonic() < ticket.deadline + 30
+        assert pending.deadline - 0.01 < time.monotonic() < pending.deadline + 30
 
     asyncio.run(scenario())
 
