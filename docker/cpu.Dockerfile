@@ -2,13 +2,20 @@
 ARG BASE=python:3.12.11-slim-bookworm
 
 FROM ${BASE} AS build
-# For the CPU kernels. The compiler stays in this stage, and Debian keeps no old versions to pin.
+# For our resizer and CPU kernels. The compiler stays in this stage, and Debian keeps no old versions to pin.
 # hadolint ignore=DL3008
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 COPY . /src
-RUN sh /src/docker/install.sh cpu /src /opt/bplat
+RUN python3 /src/docker/requirements.py cpu > /src/requirements.txt \
+    && python3 -m venv /opt/bplat \
+    && /opt/bplat/bin/pip install --no-cache-dir --no-deps /src \
+    && /opt/bplat/bin/pip uninstall --yes pip setuptools
 
 FROM ${BASE}
+COPY --from=build /src/requirements.txt /src/
+RUN python3 -m venv /opt/bplat \
+    && /opt/bplat/bin/pip install --no-cache-dir --requirement /src/requirements.txt \
+    && /opt/bplat/bin/pip uninstall --yes pip setuptools
 COPY --from=build /opt/bplat /opt/bplat
 ENV PATH=/opt/bplat/bin:$PATH \
     PYTHONDONTWRITEBYTECODE=1 \

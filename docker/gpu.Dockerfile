@@ -3,12 +3,22 @@
 ARG BASE=python:3.12.11-slim-bookworm
 
 FROM ${BASE} AS build
+# For our resizer and CPU kernels. The compiler stays in this stage, and Debian keeps no old versions to pin.
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 # tensorrt, whose libraries come from NVIDIA's own package index, or tensorrt-rtx, for RTX cards.
 ARG TENSORRT=tensorrt
 COPY . /src
-RUN sh /src/docker/install.sh "$TENSORRT" /src /opt/bplat
+RUN python3 /src/docker/requirements.py "$TENSORRT" > /src/requirements.txt \
+    && python3 -m venv /opt/bplat \
+    && /opt/bplat/bin/pip install --no-cache-dir --no-deps /src \
+    && /opt/bplat/bin/pip uninstall --yes pip setuptools
 
 FROM ${BASE}
+COPY --from=build /src/requirements.txt /src/
+RUN python3 -m venv /opt/bplat \
+    && /opt/bplat/bin/pip install --no-cache-dir --requirement /src/requirements.txt \
+    && /opt/bplat/bin/pip uninstall --yes pip setuptools
 COPY --from=build /opt/bplat /opt/bplat
 RUN install -d -o 10001 -g 10001 /cache
 # With BPLAT_DEVICE=cuda, a container without a GPU stops instead of serving from the CPU.

@@ -22,9 +22,10 @@ DOCKER = ROOT / "docker"
 
 
 def instructions(name, root):
-    """The last value of each instruction, with the image's folders moved under `root`."""
+    """The last value of each instruction, with the image's folders moved under `root`. RUN has all but apt's."""
     text = re.sub("/src|/opt/bplat", lambda found: f"{root}{found[0]}", (DOCKER / name).read_text().replace("\\\n", ""))
-    return dict(line.split(None, 1) for line in text.splitlines() if line[:1].isupper())
+    steps = [line.split(None, 1) for line in text.splitlines() if line[:1].isupper()]
+    return dict(steps) | {"RUN": " && ".join(step for kind, step in steps if kind == "RUN" and "apt-get" not in step)}
 
 
 def environment(steps):
