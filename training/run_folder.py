@@ -15,7 +15,7 @@ from torch import nn
 
 from bplat.card import Card
 from bplat.errors import BplatError
-from bplat.files import write_atomically
+from bplat.files import CHECKPOINT, RUN_FILE, check_output, write_atomically
 from bplat.model.checkpoint import parse_tensors, storable
 from bplat.training.report import MISTAKES_FILE
 
@@ -94,7 +94,10 @@ class RunFolder:
                         folder.rmdir()
 
     def claim(self, overwrite: bool) -> None:
-        """For a new run."""
+        """For a new run, which replaces only what a run wrote."""
+        check_output(self.model, CHECKPOINT)
+        for path in (self.settings, self.split, self.metrics, self.report, self.mistakes, self.events, self.cache):
+            check_output(path, RUN_FILE)
         unfinished = self.state.exists() or self.next_state.exists()
         if unfinished and not overwrite:
             raise BplatError(f"{self.path} holds an unfinished run: pass --resume, --overwrite or another --out")

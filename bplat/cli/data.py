@@ -8,6 +8,7 @@ from rich.cells import cell_len, set_cell_size
 from typer import Argument, Option
 
 from bplat.cli.options import DATA_HELP, Exclude, Group, Json, LabelColumn, Layout, PathColumn
+from bplat.files import TABLE, check_output
 from bplat.progress import note, printable
 
 
@@ -29,10 +30,10 @@ def data(
     from bplat.data.reading import Reading
     from bplat.data.sources import open_dataset
     from bplat.data.summary import layout_lines, summarise
-    from bplat.data.tables.write import check_destination, write_table
+    from bplat.data.tables.write import write_table
 
     if out:
-        check_destination(out, path)
+        check_output(out, TABLE, path)
     dataset = inspected(open_dataset(path, Reading(label_column, path_column, exclude, layout, group), quiet=True))
     if out:
         write_table(dataset, out)

@@ -13,10 +13,12 @@ from bplat.evaluation.accuracy import Indices, Interval, Z, interval, share_of
 BINS = 15  # of equal width, as is usual for the expected calibration error
 PRECISIONS = (0.90, 0.95, 0.99)
 USEFUL_SHARE = 0.1  # a precision is "not reached" if it is ruled out for every cut-off that keeps this share
-WORTHWHILE_SHARE = 0.5  # more images are advised only for a cut-off that keeps this share
+WORTHWHILE_SHARE = 0.5  # a guess is given only for a cut-off that keeps this share
 MIN_SCORES = np.arange(1000) / 1000  # the cut-offs tried, so that the one printed is exactly the one measured
 SHOWN_MIN_SCORES = (0.0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 SHOWN_THRESHOLDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
+RULE = "A precision is proven at a min_score when the whole 95% interval reaches it, and not just the share right."
+TO_PROVE = "To test an unproven guess, run `bplat eval` on new images."
 
 Probabilities = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -29,7 +31,7 @@ class CutOff:
     verdict: str  # a sentence
     min_score: float | None = None
     kept: float | None = None  # the share of images whose best score is at least `min_score`
-    more_images: int | None = None  # about how many would settle it; None if it is settled, or the model looks too weak
+    more_images: int | None = None  # the fewest that could prove the guess; it usually takes far more
 
 
 @dataclass(frozen=True)
@@ -114,9 +116,12 @@ def cut_offs(confidence: Probabilities, right: Flags, groups: Indices) -> list[C
         # Wilson's lower bound for a share equals the precision at this size.
         needed = Z**2 * precision * (1 - precision) / (shares[promising] - precision) ** 2
         growth = needed / sizes[promising]
-        more = _rounded_up(len(confidence) * (growth.min() - 1))
-        min_score = MIN_SCORES[promising[growth.argmin()]]
-        verdict = f"too few images to tell. About {more:,} more would settle it, at min_score {min_score:g}"
+        more = math.ceil(len(confidence) * (growth.min() - 1))
+        best = promising[growth.argmin()]  # the row that is nearest to a proof
+        verdict = (
+            f"unproven, with so few images. The best guess is min_score {MIN_SCORES[best]:g}: "
+            f"{shares[best]:.1%} were right there, but the interval goes down to {low[best]:.1%}"
+        )
         return CutOff(precision, "too few images to tell", verdict, more_images=more)
 
     return [cut_off(precision) for precision in PRECISIONS]
@@ -133,9 +138,3 @@ def _at_every_min_score(confidence: Probabilities, right: Flags, groups: Indices
     counts = counts[counts > 0]
     shares = np.cumsum(right[order])[counts - 1] / counts
     return np.stack([counts / len(confidence), shares, counts**2 / np.cumsum(growth)[counts - 1]])
-
-
-def _rounded_up(count: float) -> int:
-    """To tens, or to two significant figures."""
-    step = 10 ** max(1, len(str(math.ceil(count))) - 2)
-    return step * max(1, math.ceil(count / step))

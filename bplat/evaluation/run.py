@@ -22,6 +22,7 @@ from bplat.evaluation.answers import Answer, answer_for, write_mistakes
 from bplat.evaluation.comparison import compare
 from bplat.evaluation.confidence import alarms_for
 from bplat.evaluation.summary import Evaluation, summarise
+from bplat.files import MISTAKES, check_output
 from bplat.parallel import batched
 from bplat.progress import note, short_list, warn
 from bplat.runtime.loaded import LoadedModel, load_model
@@ -59,7 +60,7 @@ def evaluate(
     if split not in SPLITS:
         raise BplatError(f"unknown split {split!r}: use {', '.join(SPLITS)}")
     if mistakes is not None:
-        _check_target(Path(mistakes), Path(data))
+        check_output(Path(mistakes), MISTAKES, data)
     reading = Reading(label_column, path_column, exclude, layout, group)
     dataset = open_dataset(Path(data), reading, need_train=split in ("val", "train", "all"))
     with (
@@ -151,10 +152,3 @@ def _groups(samples: list[Sample], thumbnails: list[Thumbnail], trained: list[Sa
     for line in leak_warning(leaked, len(samples), "scored"):
         warn(line)
     return groups
-
-
-def _check_target(mistakes: Path, data: Path) -> None:
-    if mistakes.suffix.lower() != ".csv":
-        raise BplatError(f"cannot write {mistakes}: the name of the file of mistakes must end in .csv")
-    if mistakes.resolve() == data.resolve():
-        raise BplatError(f"cannot write {mistakes}: it is the data being scored")

@@ -6,7 +6,7 @@ from rich.cells import cell_len
 
 from bplat.evaluation.accuracy import with_interval
 from bplat.evaluation.comparison import Comparison
-from bplat.evaluation.confidence import Positive
+from bplat.evaluation.confidence import RULE, TO_PROVE, Positive
 from bplat.evaluation.summary import Evaluation
 from bplat.progress import printable
 
@@ -58,7 +58,9 @@ def _confidence(result: Evaluation) -> list[str]:
     return [
         f"calibration error: {result.calibration_error:.3f} ({temperature})",
         *_table(rows),
+        RULE,
         *(f"{cut_off.precision:.0%} precision: {cut_off.verdict}" for cut_off in result.cut_offs),
+        *([TO_PROVE] if any(cut_off.more_images for cut_off in result.cut_offs) else []),
         "Set it with `bplat classify --min-score`, `/classify?min_score=` or `classify(image, min_score=...)`.",
     ]
 

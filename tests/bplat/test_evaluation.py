@@ -151,14 +151,15 @@ def test_too_few_images_are_told_apart_from_a_precision_that_is_out_of_reach():
     assert statuses(np.arange(30) < 27) == ["too few images to tell", "too few images to tell", "not reached"]
 
 
-def test_a_weak_model_is_told_so_and_a_good_one_how_many_images_would_settle_it():
+def test_a_weak_model_is_told_so_and_a_good_one_gets_a_guess_marked_unproven():
     def at_95(right):
         return cut_offs(np.full(len(right), 0.9), right, np.arange(len(right)))[1]
 
     weak, good = at_95(np.arange(30) < 27), at_95(np.arange(100) >= 2)
     assert weak.status == good.status == "too few images to tell"
     assert weak.more_images is None and "too weak" in weak.verdict
-    assert good.more_images == 110 and "About 110 more" in good.verdict
+    assert good.verdict.startswith("unproven") and "min_score 0: 98.0% were right" in good.verdict
+    assert good.more_images == 103 and "103" not in good.verdict
     assert [at_95(np.arange(images) % 50 < 49).status for images in (200, 210)] == [good.status, "reached"]
 
 
@@ -200,7 +201,7 @@ def test_the_text_gives_each_cut_off_and_the_most_confused_pairs(classifier):
     assert "top-1: 80.00% (71.12 to 86.66)" in text
     assert "mistakes: 20, most often\n    15  cat taken for dog\n     5  dog taken for cat" in text
     assert ["0.5", "85.0%", "94.1%", "(87.0", "to", "97.5)"] in [line.split() for line in text.splitlines()]
-    assert "95% precision: min_score 0.601 keeps 80.0% of the images\n99% precision: too few images to tell" in text
+    assert "95% precision: min_score 0.601 keeps 80.0% of the images\n99% precision: unproven" in text
 
 
 def test_eval_keeps_its_released_keys_and_writes_the_mistakes_that_classify_would_make(cli, pets, classifier):

@@ -305,10 +305,10 @@ def test_awkward_names_survive_the_table_and_a_spreadsheet(cli):
 
 def test_the_table_replaces_only_another_like_it(cli):
     build([images("d/{s}/{c}/{i}.png"), table("mine.csv", "path,label\n", "d/{s}/{c}/{i}.png,{c}")])
-    assert "is not a table of path,label,split,group" in cli("data", "d", "--out", "mine.csv").err
+    assert "is not a table from bplat data" in cli("data", "d", "--out", "mine.csv").err
     for _ in range(2):
         assert json.loads(cli("data", "d", "--json", "--out", "list.csv").out)["splits"] == SPLIT
-    assert "being read" in cli("data", "list.csv", "--out", "list.csv").err
+    assert "reads it" in cli("data", "list.csv", "--out", "list.csv").err
 
 
 def test_the_answers_of_classify_name_files_that_can_be_read_back(cli):

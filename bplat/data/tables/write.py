@@ -1,35 +1,17 @@
 """A data set as one plain table, which reads back as the same data set."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from bplat.data.names import MISSING, combined_labels, words_of
+from bplat.data.names import MISSING, combined_labels
 from bplat.data.samples import Dataset, Sample, digest
 from bplat.data.tables.rows import LIST
-from bplat.errors import BplatError
 from bplat.images.decode import open_image
 from bplat.progress import note, track
 from bplat.spreadsheet import REWRITTEN, guarded, to_cell, write_cells
 
 HEADER = ["path", "label", "split", "group"]
-
-
-def check_destination(out: Path, source: str | Path) -> None:
-    """Only a table of this kind is replaced, and never the one that is being read."""
-    if out.suffix.lower() != ".csv":
-        raise BplatError(f"cannot write {out}: the name of the table must end in .csv")
-    if not out.is_file():
-        return
-    with out.open(encoding="utf-8", errors="replace") as file:
-        if words_of(file.readline(100)) not in (HEADER, []):
-            raise BplatError(
-                f"{out} exists, and is not a table of {','.join(HEADER)}: remove it or choose another name"
-            )
-    with suppress(OSError):
-        if out.samefile(source):
-            raise BplatError(f"cannot write {out}: it is the table that is being read")
 
 
 def write_table(dataset: Dataset, out: Path) -> None:
