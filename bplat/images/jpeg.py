@@ -1,4 +1,7 @@
-"""JPEG: decoding at reduced scale, and telling a file that lacks only its end marker from one that is cut short."""
+"""JPEG: decoding at reduced scale, and telling a whole image from one that is cut short, with an end marker or without.
+
+At an end marker, libjpeg paints what is missing grey, with a warning that Pillow does not pass on.
+"""
 
 import io
 import re
@@ -12,7 +15,12 @@ from bplat.errors import ImageError
 FORMATS = ("JPEG", "MPO")  # an iPhone's JPEG is an MPO
 SIGNATURE = b"\xff\xd8\xff"
 START_OF_SCAN, END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"  # compressed data never holds a marker
+# The marker, the length, the number of channels, two bytes for each of them, and three that say what the scan holds.
+SCAN_HEADER = re.compile(rb"\xff\xda\x00(?:\x08.{6}|\x0a.{8}|\x0c.{10}|\x0e.{12})", re.DOTALL)
 FRAME_MARKERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+HUFFMAN_FRAMES = (0xC0, 0xC1)  # with one pass over each channel. An arithmetic code may rightly end early.
+# The 64 bits that libjpeg may read ahead. Being all ones they are no code, and stand in for two blocks at most.
+READ_AHEAD = b"\xff\x00" * 8
 FILLERS = (b"\x00" * 32, b"\xb6\x6d\xdb\x55" * 8)  # two continuations of a file, which decode differently
 BASELINE_FRAME = 0xC0
 PLAIN_MARKERS = {0xC4, 0xDB, 0xDD, 0xE0, 0xFE}  # the two kinds of table, the restart interval, JFIF, a comment
@@ -51,39 +59,53 @@ def prepare(image: Any, data: bytes, side: int) -> None:
     # Pillow stops reading just after the first scan's header, whose length gives the number of its channels.
     first_scan = image.fp.tell() - 8 - 2 * image.layers
     has_every_channel = data[first_scan : first_scan + 2] == START_OF_SCAN
-    image.info["single_scan"] = has_every_channel and not image.info.get("progressive")
-    image.info["unterminated"] = data.rfind(END_OF_IMAGE) < first_scan
-    image.decodermaxblock = len(data)  # in one call, not one for each 64 kB
+    single_scan = image.info["single_scan"] = has_every_channel and not image.info.get("progressive")
+    # Another image or a video may follow the end marker. It must not be searched for scans.
+    end = image.info["end"] = (data.rfind if single_scan else data.find)(END_OF_IMAGE, first_scan)
+    image.info["unterminated"] = end < 0 or not (single_scan or _has_every_scan(data, first_scan, end, image.layers))
+    image.decodermaxblock = len(data) + len(READ_AHEAD)  # in one call, not one for each 64 kB
     image.draft(None, (side, side))
 
 
 def load(image: Any) -> Image.Image:
-    if image.info.get("unterminated") and image.tile:
-        image.fp = io.BytesIO(_completed(image))
+    if image.tile and "end" in image.info:  # it comes from `prepare`, and is not yet decoded
+        data = image.fp.getvalue()
+        if image.info["unterminated"]:
+            image.fp = io.BytesIO(_completed(image, data))
+        elif image.info["single_scan"] and _frame_header(data)[1] in HUFFMAN_FRAMES:
+            # Without its end marker, a scan that is cut short runs out of data, which Pillow does report.
+            image.fp = io.BytesIO(b"".join([memoryview(data)[: image.info["end"]], READ_AHEAD]))
     image.load()
     return image
 
 
 def describe_unsupported(data: bytes) -> str | None:
     """What a sound JPEG has that Pillow cannot read, if its frame header shows anything."""
+    header = _frame_header(data)
+    bits, channels = header[4], header[9]
+    unsupported = any(header) and (bits != 8 or channels not in (1, 3, 4))
+    return f"a JPEG of {channels} {bits}-bit channels" if unsupported else None
+
+
+def _frame_header(data: bytes) -> bytes:
+    """Its first ten bytes, from the marker to the number of channels, or ten zeros."""
     at = 2
     while data.startswith(SIGNATURE) and at + 10 < len(data) and data[at] == 0xFF:
         if data[at + 1] in FRAME_MARKERS:
-            bits, channels = data[at + 4], data[at + 9]
-            return f"a JPEG of {channels} {bits}-bit channels" if bits != 8 or channels not in (1, 3, 4) else None
+            return data[at : at + 10]
         at += 2 + int.from_bytes(data[at + 2 : at + 4], "big")
-    return None
+    return bytes(10)
 
 
-def _completed(image: Any) -> bytes:
-    """The file in a form that libjpeg finishes, provided that no part of the picture is missing.
+def _completed(image: Any, data: bytes) -> bytes:
+    """The file in a form that libjpeg finishes, provided that no part of the image is missing.
 
-    Given an end marker, libjpeg would paint what is missing grey. So the file is decoded with two different
-    continuations: only a whole picture looks the same with both.
+    It is decoded with two different continuations: only a whole image looks the same with both.
     """
-    data, single_scan = image.fp.getvalue(), image.info["single_scan"]
-    first_scan = data.rfind(START_OF_SCAN, 0, image.fp.tell())
-    if not single_scan and not _has_every_scan(data[first_scan:], image.layers):
+    single_scan, first_scan = image.info["single_scan"], data.rfind(START_OF_SCAN, 0, image.fp.tell())
+    if image.info["end"] >= 0:  # an encoder is free to leave out the last scans, but not to stop within one
+        data = data[: image.info["end"]]
+    elif not single_scan and not _has_every_scan(data, first_scan, len(data), image.layers):
         raise ImageError("the image is truncated or damaged: its last scans are missing")
     # One scan is finished when its last row is, and without a marker libjpeg cannot skip the rows that are missing.
     ending = b"" if single_scan else END_OF_IMAGE
@@ -95,15 +117,13 @@ def _completed(image: Any) -> bytes:
     return completions[0]
 
 
-def _has_every_scan(scans: bytes, channels: int) -> bool:
-    """Whether each channel's 64 coefficients are given down to their last bit."""
+def _has_every_scan(data: bytes, start: int, end: int, channels: int) -> bool:
+    """Whether the scans in this part of the file give each channel's 64 coefficients down to their last bit."""
     finished = set()
-    for marker in re.finditer(START_OF_SCAN, scans):
-        header = scans[marker.end() + 2 : marker.end() + 14]
-        count = header[0]
-        first, last, bits = header[1 + 2 * count : 4 + 2 * count]
+    for scan in SCAN_HEADER.finditer(data, start, end):
+        *selectors, first, last, bits = scan[0][5:]
         if bits % 16 == 0:
-            finished |= {(channel, k) for channel in header[1 : 1 + 2 * count : 2] for k in range(first, last + 1)}
+            finished |= {(channel, k) for channel in selectors[::2] for k in range(first, last + 1)}
     return len(finished) >= 64 * channels
 
 
