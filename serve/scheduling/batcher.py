@@ -3,12 +3,13 @@
 import asyncio
 import math
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from statistics import median
 from typing import Any, Generic, TypeVar
 
 from bplat.serve.monitoring.metrics import ModelMetrics
@@ -20,7 +21,7 @@ R = TypeVar("R")
 BATCH_SECONDS = 0.1  # a batch that takes longer than this gains no throughput, and delays all its members
 FROZEN_FACTOR = 20  # a batch that takes this many times as long as expected is taken never to end
 FUNCTION_SECONDS = 0.001  # the first guess for one of the functions that `Threads` runs
-LONGEST_FUNCTION_SECONDS = 300  # they differ too much to be judged by their average, and some wait for memory
+LONGEST_FUNCTION_SECONDS = 300  # they differ too much to be judged by their median, and some wait for memory
 
 
 @dataclass(slots=True, eq=False)
@@ -50,8 +51,11 @@ class Batcher(Generic[T, R]):
         self._pool = ThreadPoolExecutor(threads, "batch")
         self._queue: OrderedDict[_Job[T, R], None] = OrderedDict()  # a queue that can be left at any place
         self._running = 0
-        self._first_guess = seconds_each
-        self._seconds_each = seconds_each  # a moving average over items
+        self._first_guess = self._seconds_each = seconds_each
+        # The latest batches' seconds an item, whose median is what the next is expected to take. If the process is
+        # suspended, each thread's batch seems to take all that time, and the others must outnumber those.
+        window = 2 * threads + 3
+        self._timings = deque([seconds_each] * window, window)
 
     async def run(self, items: Sequence[T], deadline: float) -> list[R]:
         """`deadline` is on time.monotonic's clock. If the caller is cancelled, its items leave the queue at once."""
@@ -116,7 +120,7 @@ class Batcher(Generic[T, R]):
         return results, time.perf_counter() - start
 
     def _allowed_seconds(self, items: int) -> float:
-        """The average alone could mislead: a lone request to a CPU runs on every core, and a batch on one."""
+        """The median alone could mislead: a lone request to a CPU runs on every core, and a batch on one."""
         return FROZEN_FACTOR * items * max(self._seconds_each, self._first_guess)
 
     def _tell_loop(self, loop: asyncio.AbstractEventLoop, jobs: list[_Job[T, R]], call: Future[Any]) -> None:
@@ -131,7 +135,8 @@ class Batcher(Generic[T, R]):
                     job.answer.set_exception(error)
         else:
             results, seconds = call.result()
-            self._seconds_each += 0.25 * (max(seconds, 1e-6) / len(jobs) - self._seconds_each)
+            self._timings.append(max(seconds, 1e-6) / len(jobs))
+            self._seconds_each = median(self._timings)
             for job, result in zip(jobs, results, strict=True):
                 if job.answer.done():
                     continue

@@ -11,6 +11,7 @@ from bplat.serve.monitoring.metrics import Metrics, ModelMetrics
 from bplat.serve.scheduling import batcher
 from bplat.serve.scheduling.limits import Limits
 from bplat.serve.settings import Settings
+from tests.serve.process import until
 
 LATER = 10**6
 
@@ -81,6 +82,22 @@ def test_a_wrong_first_guess_gives_way_to_what_is_measured(monkeypatch):
     rig = Rig(monkeypatch, 0.001, guess=0.2)
     rig.play(list(range(30)))
     assert (len(rig.batches[1]), max(map(len, rig.batches))) == (1, 4)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 16])
+def test_an_hours_pause_in_every_threads_batch_fails_no_later_request(monkeypatch, threads):
+    async def scenario():
+        suspended = await rig.queue(range(threads))
+        await asyncio.to_thread(until, lambda: len(rig.batches) == threads)
+        rig.now += 3600
+        rig.open.set()
+        await asyncio.gather(*suspended)
+        assert await rig.batcher.run(range(64), rig.now + 30) == list(range(64))
+        rig.batcher.close()
+
+    rig = Rig(monkeypatch, 0.001, threads)
+    asyncio.run(scenario())
+    assert max(map(len, rig.batches)) == 4
 
 
 def test_one_requests_items_are_split_between_the_idle_threads(monkeypatch):
