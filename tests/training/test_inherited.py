@@ -1,11 +1,15 @@
 """BPLAT from a ViT. The parent is a tiny random one in a folder."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 from PIL import Image
+from timm.models._hub import save_for_hf
 
+from bplat.errors import BplatError
 from bplat.model.checkpoint import load_checkpoint, save_checkpoint
 from bplat.photos import bundled_crops
 from bplat.training.augment import normalise
@@ -98,6 +102,7 @@ def test_two_processes_end_with_identical_weights(flags):
     [
         (["--parent", "resnet18"], "one of timm's plain ViTs"),
         (["--parent", "vit_base_patch16_224"], "width and depth, 32 and 2, but vit_base_patch16_224 has 768 and 12"),
+        (["--parent", "vit_tiny_r_s16_p8_224"], "one of timm's plain ViTs"),  # a hybrid
         (["--freeze"], "cannot be frozen"),
         (["--recipe", "paper"], "only crops and flips"),
         (["--teacher", "other.safetensors"], "the parent is the teacher"),
@@ -107,6 +112,24 @@ def test_a_mistake_is_named_before_any_download(cli, flags, more, cause):
     outcome = cli(*flags, *more)
     assert outcome.code == 1 and cause in outcome.err.splitlines()[-1]
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("form", "cause"),
+    [
+        ({"pre_norm": True}, "not linear in the pixels"),  # CLIP's
+        ({"act_layer": "quick_gelu"}, "another activation"),
+        ({"scale_attn_norm": True}, "attention has a further step"),  # BEiT-3's
+        ({"scale_mlp_norm": True}, "inner norm"),
+        ({"act_layer": "gelu_tanh", "qk_norm": True, "class_token": False, "global_pool": "avg"}, None),
+    ],
+)
+def test_a_parent_must_compute_what_conversion_takes_it_to(colours, form, cause):
+    arguments = {"embed_dim": 32, "depth": 2, "num_heads": 2, "patch_size": 4} | form
+    save_for_hf(timm.create_model("test_vit.r160_in1k", **arguments), "vit", None, arguments, safe_serialization=True)
+    options = Options(variant="s", pretrained=True, parent="local-dir:vit", overrides={"model": SHAPE})
+    with pytest.raises(BplatError, match=cause) if cause else nullcontext():
+        assert new_run(str(colours), "run", options).teacher.card.architecture == "test_vit"
 
 
 def test_a_checkpoint_saved_in_16_bits_opens_as_it_is_and_still_shows_damage(first_run, capsys):

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from timm.layers import Attention, Mlp
+from timm.layers import Attention, Mlp, PatchEmbed
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
-from torch.nn.functional import interpolate
+from torch.nn.functional import conv2d, gelu, interpolate
 
 from bplat.card import Card
 from bplat.errors import BplatError
@@ -21,6 +21,7 @@ PARENTS = {  # each is under the Apache 2.0 licence
     "s": "vit_small_patch14_dinov2.lvd142m",
     "b": "vit_base_patch14_dinov2.lvd142m",
 }
+MODELLING_ERROR = 1e-3  # relative. GELU's tanh form is well within it, and CLIP's QuickGELU is not.
 
 
 def load_parent(source: Source, student: Card, config: Config) -> tuple[nn.Module, Card]:
@@ -28,7 +29,7 @@ def load_parent(source: Source, student: Card, config: Config) -> tuple[nn.Modul
     card = replace(student, architecture=source.architecture, arguments=source.arguments, training=None)
     with torch.device("meta"):
         shape: Any = build_model(card)
-    if not isinstance(shape, VisionTransformer) or not all(map(_is_plain, shape.blocks)):
+    if not isinstance(shape, VisionTransformer) or not _has_plain_layers(shape):
         raise BplatError(f"the parent must be one of timm's plain ViTs, which {source.architecture} is not")
     if (shape.embed_dim, len(shape.blocks)) != (config.width, config.depth):
         raise BplatError(
@@ -37,13 +38,45 @@ def load_parent(source: Source, student: Card, config: Config) -> tuple[nn.Modul
         )
     size = config.grid * shape.patch_embed.patch_size[0]
     card = replace(card, size=size, arguments=card.arguments | {"img_size": size})
+    with torch.random.fork_rng(devices=[]):
+        difference = _unmodelled_part(Parent(build_model(card).eval(), size))
+    if difference:
+        raise BplatError(f"the parent must be one of timm's plain ViTs, but in {source.architecture} {difference}")
     model: Any = load_pretrained(source, card).eval().requires_grad_(False)
     digest = hashlib.sha256(b"".join(weight.numpy().tobytes() for weight in model.blocks.parameters()))
     return model, replace(card, version=f"{source.architecture} {digest.hexdigest()[:12]}")
 
 
-def _is_plain(block: Any) -> bool:
-    return type(block) is Block and type(block.attn) is Attention and type(block.mlp) is Mlp
+def _has_plain_layers(model: Any) -> bool:
+    """Whether it has the layers that conversion reads. A hybrid's patches come from a convolutional network."""
+    return type(model.patch_embed) is PatchEmbed and all(
+        type(block) is Block and type(block.attn) is Attention and type(block.mlp) is Mlp for block in model.blocks
+    )
+
+
+@torch.no_grad()
+def _unmodelled_part(parent: "Parent") -> str | None:
+    """Where the parent, on one image, does not compute what conversion takes it to. Random weights show that too."""
+
+    def differ(found: Tensor, modelled: Tensor) -> bool:
+        return not (found - modelled).norm() <= MODELLING_ERROR * modelled.norm()
+
+    image = torch.randn(1, 3, parent.size, parent.size)
+    streams, blank_streams = parent.outputs(image)[0], parent.outputs(0 * image)[0]
+    projection = parent.model.patch_embed.proj
+    patches = conv2d(image, projection.weight, stride=projection.stride).flatten(2).mT
+    if differ((streams[0] - blank_streams[0])[:, -patches.shape[1] :], patches):
+        return "the first block's input is not linear in the pixels, as when a norm comes before it"
+    for index, block in enumerate(parent.model.blocks):
+        attention, x = block.attn, block.norm1(streams[2 * index])
+        q, k, v = attention.qkv(x).unflatten(-1, (3, attention.num_heads, -1)).permute(2, 0, 3, 1, 4)
+        weights = (attention.q_norm(q) * attention.scale @ attention.k_norm(k).mT).softmax(-1)
+        if differ(attention(x), attention.proj((weights @ v).transpose(1, 2).flatten(2))):
+            return "attention has a further step, such as a norm or a gate before its projection"
+        mlp, x = block.mlp, block.norm2(streams[2 * index + 1])
+        if differ(mlp(x), mlp.fc2(gelu(mlp.fc1(x)))):
+            return "the MLP has an inner norm, or another activation than GELU"
+    return None
 
 
 @dataclass(frozen=True)
