@@ -115,7 +115,11 @@ def _labels(metrics: Metrics, model: str, classes: Sequence[str]) -> list[str]:
 
 
 class _Processes:
-    """The standard process_* metrics, added up over the workers."""
+    """The standard process_* metrics, added up over the workers.
+
+    Descriptors are limited in each process, so theirs are the greatest of any worker: open over max then nears 1 as
+    soon as one worker is about to run out.
+    """
 
     def __init__(self, workers: int) -> None:
         self._main = os.getpid()
@@ -134,7 +138,8 @@ class _Processes:
         totals = defaultdict[str, float](float, process_cpu_seconds=self._ended_cpu[0])
         for pid in filter(None, self._pids):
             for metric in _read_process(pid):
-                totals[metric.name] += metric.samples[0].value
+                combine = max if metric.name.endswith("_fds") else sum
+                totals[metric.name] = combine([totals[metric.name], metric.samples[0].value])
         # For a moment, a worker that dies is among neither the living nor the ended.
         self._reported_cpu[0] = max(self._reported_cpu[0], totals["process_cpu_seconds"])
         totals["process_cpu_seconds"] = self._reported_cpu[0]
