@@ -36,9 +36,9 @@ class Backlog(Generic[T]):
                 threading.Thread(target=self._run, name="backlog", daemon=True).start()
         return True
 
-    def flush(self) -> bool:
+    def flush(self, seconds: float = FLUSH_SECONDS) -> bool:
         """Wait until all is written. False if that takes too long."""
-        deadline = time.monotonic() + FLUSH_SECONDS
+        deadline = time.monotonic() + seconds
         while self._size and time.monotonic() < deadline:
             time.sleep(0.002)
         return not self._size

@@ -27,7 +27,7 @@ class Metrics:
     """With `workers`, it is made before they are forked."""
 
     def __init__(self, limits: Limits, workers: int = 0) -> None:
-        self._limits, self._processes = limits, _Processes(workers)
+        self.limits, self._processes = limits, _Processes(workers)
         capacity = SERIES_PER_MODEL * (len(limits.images.used_by_model) + 1)
         self._tables = [Table(capacity) for _ in range(workers + 1)]  # the last is this process's
         self._families: dict[str, Family] = {}
@@ -71,7 +71,7 @@ class Metrics:
         for (name, *values), cells in add_up(self._tables).items():
             self._families[name].add_samples(metrics[name], values, cells)
         yield from metrics.values()
-        images, size = self._limits.images.used.total, self._limits.bytes.used.total
+        images, size = self.limits.images.used.total, self.limits.bytes.used.total
         yield GaugeMetricFamily("bplat_pending_images", "Images admitted and not yet answered.", images)
         yield GaugeMetricFamily("bplat_pending_bytes", "Bytes admitted and not yet answered.", size)
         yield from self._processes.collect()

@@ -1,10 +1,9 @@
-"""`--keep-unsure`: the pictures that a model is unsure of, saved as a data set for a person to correct.
+"""`--keep-unsure`: the images that a model is unsure of, saved as a data set for a person to correct.
 
-A file is named for its content, so a repeat is recognised in whichever subfolder it has been moved to.
+A file is named for what was sent, so a repeat is recognised in whichever subfolder it has been moved to.
 """
 
 import hashlib
-import io
 import math
 import os
 import re
@@ -12,53 +11,47 @@ import struct
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
 from filelock import FileLock
-from PIL import Image
 
 from bplat.data.files import CLUTTER
+from bplat.errors import ImageError
 from bplat.runtime.backend import Pixels
 from bplat.serve.logs import log
 from bplat.serve.monitoring.backlog import Backlog
 from bplat.serve.monitoring.metrics import Metrics
+from bplat.serve.monitoring.stripping import stripped
 from bplat.serve.settings import MIB, Settings
 
-WAITING_BYTES = 64 * MIB  # of pictures in one process's memory, while the disk is busy
+WAITING_BYTES = 64 * MIB  # of images in one process's memory, while the disk is busy
 BLOCK_BYTES = 4096  # a file takes whole blocks of the disk
 NAME_CHARACTERS = 32
 WARN_SECONDS = 60
+STOP_SECONDS = 15  # for what still waits when the service stops. With the drain, within Kubernetes' 30 s.
+PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
 WALK_SHARE = 0.01  # of one core, that looking through the folder may take
 
-SUFFIXES = {
-    rb"\xff\xd8": ".jpg",
-    rb"\x89PNG": ".png",
-    rb"GIF8": ".gif",
-    rb"BM": ".bmp",
-    rb"II|MM": ".tif",
-    rb"P": ".ppm",
-    rb"RIFF": ".webp",
-    rb"....ftypavi": ".avif",
-    rb"....ftyp": ".heic",
-}
 FORBIDDEN = re.compile(r'[\x00-\x1f/\\:*?"<>|]' if os.name == "nt" else r"[\x00-\x1f/]")
 MAX_FOLDER_BYTES = 255
 
 
 @dataclass(frozen=True)
-class _Picture:
+class _Unsure:
     model: str
     label: str
-    content: bytes | Pixels
+    sent: bytes | Pixels
 
 
 class UnsureFolder:
     """Workers, and services that share the folder, take turns at it under a file lock."""
 
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
-        self._settings, self._metrics = settings, metrics
-        self._backlog = Backlog[_Picture](self._save_all, WAITING_BYTES)
+        self._settings, self._metrics, self._budget = settings, metrics, metrics.limits.decoding
+        self._accepted = self._finished = 0  # images. The event loop counts the first, and the writer the second.
+        self._backlog = Backlog[_Unsure](self._save_all, WAITING_BYTES)
         self._warned: dict[str, float] = {}  # when, for each result
         bounds = settings.unsure_below, settings.keep_unsure_mib
         if not settings.keep_unsure and bounds != (Settings.unsure_below, Settings.keep_unsure_mib):
@@ -72,51 +65,59 @@ class UnsureFolder:
             size = len(original)
         else:  # a view, which would keep the whole request's pixels
             original, size = original.copy(), original.nbytes
-        if not self._backlog.put(_Picture(model, label, original), _on_disk(size)):
+        if self._backlog.put(_Unsure(model, label, original), _on_disk(size)):
+            self._accepted += 1
+        else:
             self._count(model, "busy", "the disk is not keeping up")
 
-    def flush(self) -> None:
-        self._backlog.flush()
+    def flush(self, seconds: float = STOP_SECONDS) -> None:
+        if not self._backlog.flush(seconds):
+            lost = self._accepted - self._finished
+            log("unsure images were lost", "warning", images=lost, cause=f"the disk did not take them in {seconds:g} s")
 
-    def _save_all(self, pictures: list[_Picture]) -> None:
+    def _save_all(self, images: list[_Unsure]) -> None:
         root = self._settings.keep_unsure
         assert root
         start = time.thread_time()
         try:
+            root.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)  # it may have been taken away for labelling
             with FileLock(root / ".lock"):
                 index = _Index(root)
-                while pictures:
-                    self._save(pictures[0], root, index)
-                    del pictures[0]
+                while images:
+                    self._save(images[0], root, index)
+                    del images[0]
+                    self._finished += 1
         except Exception as error:
-            for picture in pictures:
-                self._count(picture.model, "failed", str(error))
+            for image in images:
+                self._count(image.model, "failed", str(error))
+            self._finished += len(images)
             time.sleep((time.thread_time() - start) / WALK_SHARE)  # without an index, each try looks through the folder
 
-    def _save(self, picture: _Picture, root: Path, index: "_Index") -> None:
-        content = picture.content if isinstance(picture.content, bytes) else _as_png(picture.content)
-        folder, digest = root, hashlib.sha256(content)
+    def _save(self, image: _Unsure, root: Path, index: "_Index") -> None:
+        sent = image.sent if isinstance(image.sent, bytes) else image.sent.tobytes()
+        folder, digest = root, hashlib.sha256(sent)
         if len(self._settings.models) > 1:  # each has classes of its own, and so a data set of its own
-            folder /= folder_name(picture.model)
-            digest.update(picture.model.encode())
-        name = digest.hexdigest()[:NAME_CHARACTERS]
+            folder /= folder_name(image.model)
+            digest.update(image.model.encode())
+        name, room = digest.hexdigest()[:NAME_CHARACTERS], self._settings.keep_unsure_mib * MIB - index.used
         if index.has(name):
-            self._count(picture.model, "repeat")
-        elif index.used + _on_disk(len(content)) > self._settings.keep_unsure_mib * MIB:
-            self._count(picture.model, "full", f"{root} has reached --keep-unsure-mib")
-        else:
-            try:
-                _write(content, folder / folder_name(picture.label) / (name + _suffix(content)), root)
-                index.add(name, len(content))
-                self._count(picture.model, "saved")
-            except OSError as error:
-                self._count(picture.model, "failed", str(error))
+            return self._count(image.model, "repeat")
+        try:
+            if _on_disk(len(sent)) <= room:  # or a full folder would cost a decode for each image
+                content, suffix = stripped(image.sent, self._budget, round(self._settings.max_megapixels * 1e6))
+                if _on_disk(len(content)) <= room:
+                    _write(content, folder / folder_name(image.label) / (name + suffix), root)
+                    index.add(name, len(content))
+                    return self._count(image.model, "saved")
+        except (OSError, ImageError) as error:
+            return self._count(image.model, "failed", str(error))
+        self._count(image.model, "full", f"{root} has reached --keep-unsure-mib")
 
     def _count(self, model: str, result: str, cause: str = "") -> None:
         self._metrics.unsure.labels(model, result).inc()
         if cause and time.monotonic() - self._warned.get(result, -math.inf) > WARN_SECONDS:
             self._warned[result] = time.monotonic()
-            log("unsure pictures are not being kept", "warning", cause=cause)
+            log("unsure images are not being kept", "warning", cause=cause)
 
 
 class _Index:
@@ -179,14 +180,15 @@ def folder_name(label: str) -> str:
 
 
 def _write(content: bytes, path: Path, root: Path) -> None:
-    """The subfolder is made last, since one that a full disk left empty would be a class without pictures."""
+    """The subfolder is made last, since one that a full disk left empty would be a class without images."""
     scratch = root / ".incoming"  # only the holder of the lock writes
     try:
-        with scratch.open("wb") as file:
+        with open(scratch, "wb", opener=partial(os.open, mode=PRIVATE_FILE)) as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        path.parent.mkdir(parents=True, exist_ok=True)
+        for folder in reversed(path.relative_to(root).parents):
+            (root / folder).mkdir(PRIVATE_FOLDER, exist_ok=True)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
@@ -195,12 +197,3 @@ def _write(content: bytes, path: Path, root: Path) -> None:
 def _on_disk(size: int) -> int:
     """With its entry in the index."""
     return math.ceil((size + NAME_CHARACTERS) / BLOCK_BYTES) * BLOCK_BYTES
-
-
-def _suffix(content: bytes) -> str:
-    return next((suffix for start, suffix in SUFFIXES.items() if re.match(start, content, re.DOTALL)), "")
-
-
-def _as_png(pixels: Pixels) -> bytes:
-    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG", compress_level=1)
-    return file.getvalue()

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import resource
 import signal
 from collections import Counter
 from pathlib import Path
@@ -89,7 +90,9 @@ def test_counts_and_kept_pictures_hold_across_models_workers_a_death_and_a_reloa
             ask_twice("b")
         assert counted("a") == counted("b") == {"cat": 2}
         until(lambda: server.afresh("GET", "/metrics").text.count('result="repeat"} 1.0') == 2)
-        assert kept("kept/a") == kept("kept/b") == {CAT.read_bytes(): "cat"}
+        assert kept("kept/a") == kept("kept/b") and list(kept("kept/a").values()) == ["cat"]
+        own_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        assert metric("process_open_fds") < metric("process_max_fds") in own_limit  # not twice it
 
         seconds, started = [metric("process_cpu_seconds_total")], metric("process_start_time_seconds")
         os.kill(victim, signal.SIGKILL)

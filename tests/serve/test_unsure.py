@@ -1,5 +1,6 @@
-"""The folder of unsure pictures. test_answers.py has it behind a real server."""
+"""The folder of unsure images. test_answers.py has it behind a real server."""
 
+import io
 import os
 from pathlib import Path
 
@@ -8,11 +9,17 @@ import pytest
 from filelock import FileLock
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image, ImageCms
+from PIL.ExifTags import GPS, IFD, Base
+from PIL.PngImagePlugin import PngInfo
 
 from bplat.data.files import is_image_name
 from bplat.data.sources import open_dataset, unlabelled_samples
 from bplat.errors import BplatError
+from bplat.images.decode import as_seen, open_image
+from bplat.images.drawn import drawn_images
 from bplat.images.formats import accepted_formats
+from bplat.serve.monitoring import unsure
 from bplat.serve.monitoring.metrics import Metrics
 from bplat.serve.monitoring.unsure import UnsureFolder, folder_name
 from bplat.serve.scheduling.limits import Limits
@@ -44,32 +51,82 @@ class Keeper:
         return until(all_counted)
 
 
-def pictures():
+def noise(rng, side):
+    """A PNG of a little over three bytes a pixel."""
+    return encode(rng.integers(0, 256, (side, side, 3), np.uint8))
+
+
+def kept_files():
     return sorted(KEPT.glob("*/*"))
 
 
-def test_a_picture_is_kept_if_it_scores_under_the_bound_or_is_unfamiliar():
+def test_an_image_is_kept_if_it_scores_under_the_bound_or_is_unfamiliar():
     keeper = Keeper(unsure_below=0.7)
     cases = {"sure": (0.7, False), "cannot tell": (0.7, None), "low": (0.69, None), "unfamiliar": (1, True)}
     for seed, (label, (score, unfamiliar)) in enumerate(cases.items()):
         keeper.folder.offer("m", drawn_png(seed), label, score, unfamiliar)
     keeper.offered = 2
     assert keeper.results() == {"saved": 2}
-    assert [(file.parent.name, file.read_bytes()) for file in pictures()] == [
+    assert [(file.parent.name, file.read_bytes()) for file in kept_files()] == [
         ("low", drawn_png(2)),
         ("unfamiliar", drawn_png(3)),
     ]
 
 
-def test_every_accepted_format_gets_its_own_suffix():
-    keeper, pixels = Keeper(), np.zeros((16, 16, 3), np.uint8)
-    for form in accepted_formats():
-        keeper.offer(encode(pixels, form), form)
-    keeper.results()
-    others = {"JPEG": "jpg", "TIFF": "tif", "HEIF": "heic"}
-    expected = {form: "." + others.get(form, form.lower()) for form in accepted_formats()}
-    assert {file.parent.name: file.suffix for file in pictures()} == expected
-    assert all(is_image_name(str(file)) for file in pictures())
+def seen(content):
+    return np.asarray(as_seen(open_image(content, 100), 100))
+
+
+def keep(content):
+    keeper = Keeper()
+    keeper.offer(content)
+    assert keeper.results() == {"saved": 1}
+    (file,) = kept_files()
+    assert is_image_name(str(file)) and Image.registered_extensions()[file.suffix] == identify(file.read_bytes())
+    return file.read_bytes()
+
+
+def identify(content):
+    return Image.open(io.BytesIO(content)).format
+
+
+@pytest.mark.parametrize("form", [*accepted_formats(), "MPO"])
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_a_kept_image_looks_the_same_and_tells_nothing_else(form, orientation):
+    exif, text = Image.Exif(), PngInfo()
+    exif[Base.Orientation], exif[Base.Artist] = orientation, "SECRET"
+    if form != "TIFF":
+        exif.get_ifd(IFD.GPSInfo)[GPS.GPSMapDatum] = "SECRET"
+    text.add_text("Author", "SECRET")
+    image = Image.fromarray(drawn_images([1], 48)[0][:32])
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    options = {"exif": exif.tobytes(), "xmp": b"<x>SECRET</x>", "comment": "SECRET", "icc_profile": profile}
+    options |= {"save_all": True, "append_images": [image]} if form == "MPO" else {"pnginfo": text}
+    sent = encode(image, form, **options) + b"SECRET" * (form not in ("AVIF", "HEIF"))
+    assert b"SECRET" in sent
+    kept = keep(sent)
+    assert b"SECRET" not in kept and np.array_equal(seen(kept), seen(sent))
+    found = Image.open(io.BytesIO(kept))
+    assert set(found.getexif()) <= {Base.Orientation} and getattr(found, "n_frames", 1) == 1
+    assert found.info.get("icc_profile") == (profile if form in ("JPEG", "MPO") else None)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"progressive": True}, {"restart_marker_rows": 1}, {"keep_rgb": True}], ids=str
+)
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_a_jpeg_loses_a_comment_before_any_scan_and_nothing_more(mode, options):
+    plain = encode(Image.fromarray(drawn_images([1], 48)[0]).convert(mode), "JPEG", **options)
+    assert keep(plain.replace(b"\xff\xda", b"\xff\xfe\x00\x08SECRET\xff\xda")) == plain
+
+
+def test_all_that_waits_when_the_service_stops_is_saved():
+    keeper = Keeper()
+    with FileLock(KEPT / ".lock"):
+        for number in range(1024):
+            keeper.offer(encode(np.full((2, 2, 3), (number // 256, number % 256, 0), np.uint8), "BMP"))
+    keeper.folder.flush()
+    assert len(kept_files()) == 1024
 
 
 @pytest.mark.parametrize("index", ["as it is", "missing", "damaged"])
@@ -78,7 +135,7 @@ def test_a_repeat_is_saved_once_wherever_it_has_been_moved(index):
     first.offer(drawn_png(1))
     first.offer(drawn_png(1), "dog")
     assert first.results() == {"saved": 1, "repeat": 1}
-    (file,) = pictures()
+    (file,) = kept_files()
     (KEPT / "checked/lynx").mkdir(parents=True)
     file.rename(KEPT / "checked/lynx" / file.name)
     if index == "missing":
@@ -108,7 +165,7 @@ def test_classes_with_odd_names_stay_inside_and_are_read_back():
     for seed, label in enumerate(labels):
         keeper.offer(drawn_png(seed), label)
     assert keeper.results() == {"saved": len(labels)}
-    assert os.listdir() == ["kept"] and len(pictures()) == len(labels)  # noqa: PTH208
+    assert os.listdir() == ["kept"] and len(kept_files()) == len(labels)  # noqa: PTH208
     classes = set(open_dataset(KEPT, quiet=True).classes)
     assert len(classes) == len(unlabelled_samples(KEPT)) == len(labels)
     assert {name for name in classes if "~" not in name} == {*same, *changed.values()}
@@ -125,28 +182,29 @@ def test_any_class_has_one_visible_subfolder(label):
 def test_the_limit_holds_across_workers_and_restarts_and_taking_files_away_makes_room():
     rng, workers = np.random.default_rng(0), [Keeper(keep_unsure_mib=1) for _ in range(3)]
     for number in range(30):
-        workers[number % 3].offer(rng.bytes(100_000))
-    assert sum(worker.results().get("saved", 0) for worker in workers) == len(pictures()) == 10
+        workers[number % 3].offer(noise(rng, 182))
+    assert sum(worker.results().get("saved", 0) for worker in workers) == len(kept_files()) == 10
     assert sum(file.stat().st_size for file in KEPT.rglob("*") if file.is_file()) <= MIB
-    restarted, content = Keeper(keep_unsure_mib=1), rng.bytes(100_000)
+    restarted, content = Keeper(keep_unsure_mib=1), noise(rng, 182)
     restarted.offer(content)
     assert restarted.results() == {"full": 1}
-    pictures()[0].unlink()
+    kept_files()[0].unlink()
     until(lambda: restarted.offer(content) or "saved" in restarted.results())
-    assert len(pictures()) == 10
+    assert len(kept_files()) == 10
 
 
-def test_a_stuck_disk_holds_up_nobody_and_a_bounded_amount_waits_for_it():
-    keeper, content = Keeper(), bytes(16 * MIB)
+def test_a_stuck_disk_holds_up_nobody_and_a_bounded_amount_waits_for_it_and_its_loss_is_logged(monkeypatch):
+    keeper, content, lines = Keeper(), drawn_png(1).ljust(16 * MIB), []
+    monkeypatch.setattr(unsure, "log", lambda message, level, **fields: lines.append((message, fields.get("images"))))
     with FileLock(KEPT / ".lock"):
         for _ in range(10):
             keeper.offer(content)
-        keeper.folder.flush()
-        assert not pictures()
+        keeper.folder.flush(0.01)
+        assert not kept_files() and lines[-1] == ("unsure images were lost", 4)
     assert keeper.results() == {"saved": 1, "repeat": 3, "busy": 6}
 
 
-def test_a_full_disk_leaves_no_part_of_a_picture_and_no_empty_class():
+def test_a_full_disk_leaves_no_part_of_an_image_and_no_empty_class():
     keeper = Keeper()
     keeper.offer(drawn_png(1))
     keeper.results()
@@ -158,7 +216,7 @@ def test_a_full_disk_leaves_no_part_of_a_picture_and_no_empty_class():
     assert keeper.results() == {"saved": 2, "failed": 1}
 
 
-def test_the_whole_folder_can_be_taken_away():
+def test_the_whole_folder_can_be_taken_away_and_is_made_again_for_its_owner_alone():
     keeper = Keeper()
     for name in ("monday", "tuesday"):
         keeper.offer(drawn_png(1))
@@ -166,6 +224,8 @@ def test_the_whole_folder_can_be_taken_away():
         with FileLock(KEPT / ".lock"):  # until the keeper has finished
             KEPT.rename(name)
         assert len(unlabelled_samples(name)) == 1
+        made = [Path(name), Path(name, ".index"), Path(name, "cat"), *Path(name, "cat").iterdir()]
+        assert [path.stat().st_mode & 0o777 for path in made] == [0o700, 0o600, 0o700, 0o600]
 
 
 @pytest.mark.parametrize(
