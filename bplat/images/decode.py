@@ -10,7 +10,7 @@ from bplat.errors import BplatError, ImageError, ImageTooLargeError
 from bplat.images import gif, jpeg, netpbm, png, tiff
 from bplat.images.colour import in_srgb, on_white
 from bplat.images.depth import eight_bit
-from bplat.images.formats import accepted_formats, decoding_error, raise_if_ours, unopened_error
+from bplat.images.formats import accepted_formats, decoding_error, raise_if_system_error, unopened_error
 from bplat.images.memory import memory_needed
 
 __all__ = ["MAX_PIXELS", "as_seen", "memory_needed", "open_image"]
@@ -103,5 +103,5 @@ def _orientation(image: Image.Image) -> int:
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception as error:  # viewers show a picture whose EXIF block is damaged
-        raise_if_ours(error)
+        raise_if_system_error(error)
         return 1

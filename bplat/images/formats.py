@@ -50,7 +50,7 @@ def unopened_error(data: bytes) -> ImageError:
     return UnsupportedImageError(f"not an image in an accepted format ({ACCEPTED})")
 
 
-def raise_if_ours(error: Exception) -> None:
+def raise_if_system_error(error: Exception) -> None:
     """A lack of memory, descriptors or a module is this process's failure, and says nothing of the picture."""
     from_the_system = isinstance(error, OSError) and isinstance(error.errno, int)  # Pillow's own have no number
     if from_the_system or isinstance(error, MemoryError | ImportError):
@@ -60,7 +60,7 @@ def raise_if_ours(error: Exception) -> None:
 
 
 def decoding_error(error: Exception) -> ImageError:
-    raise_if_ours(error)
+    raise_if_system_error(error)
     cause = first_line(error)
     if NOT_IMPLEMENTED.search(cause):
         return UnsupportedImageError(f"unsupported kind of image: {cause}")

@@ -110,6 +110,3 @@ def service_of(request: Request) -> Service:
 def pending_of(request: Request) -> PendingRequest:
     """For a route that takes a body."""
     return request.scope[SCOPE_KEY].pending
-
-
-ticket_of = pending_of  # its former name

@@ -17,7 +17,7 @@ from bplat.images.fit import Box
 from bplat.parallel import batched
 from bplat.serve.http import schemas
 from bplat.serve.http.errors import Refusal
-from bplat.serve.http.exchange import service_of, ticket_of
+from bplat.serve.http.exchange import pending_of, service_of
 from bplat.serve.http.routes import ImageRequest, classified, read_request
 from bplat.serve.http.schemas import ExplainParameters
 from bplat.serve.served_model import ImageInput, ImageOutputs
@@ -55,7 +55,7 @@ async def _evidence(asked: ImageRequest[ExplainParameters], request: Request) ->
     # A map is let in only while half of the places are free, and takes a quarter at most: the rest are for /classify.
     places = service.settings.max_pending_images
     service.limits.images.check(coming=places // 2)
-    ticket_of(request).charge_model(min(len(pictures), places // 4))
+    pending_of(request).charge_model(min(len(pictures), places // 4))
 
     # Each few passes join the back of the queue, so another request never waits for a whole map.
     at_a_time = model.loaded.concurrency if model.loaded.device == "cpu" else GPU_PASSES
