@@ -39,12 +39,10 @@ def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
     return converted.model
 
 
-def to_int8(
-    model: onnx.ModelProto, images: Pixels, batch: int | None, highest_crest: float = HIGHEST_CREST
-) -> onnx.ModelProto:
+def to_int8(model: onnx.ModelProto, images: Pixels, batch: int | None) -> onnx.ModelProto:
     """Symmetric scales and float biases, as TensorRT needs, and 7-bit weights, which cannot saturate without VNNI."""
     images = images[:CALIBRATION_IMAGES]
-    layers = _worth_quantising(model, images, batch or 1, highest_crest)
+    layers = _worth_quantising(model, images, batch or 1)
     if not layers:
         raise BplatError("this model has no layer that int8 would speed up: export it in fp32")
     settings = {
@@ -101,7 +99,7 @@ def _survey(model: onnx.ModelProto, tensors: list[str], images: Pixels, batch: i
         yield session.run(tensors, {"image": image[None].repeat(batch, 0)})
 
 
-def _worth_quantising(model: onnx.ModelProto, images: Pixels, batch: int, highest_crest: float) -> list[str]:
+def _worth_quantising(model: onnx.ModelProto, images: Pixels, batch: int) -> list[str]:
     """Wide layers with weights, applied at every position of the image, whose inputs have no large outliers."""
     weights = {tensor.name: tensor.dims for tensor in model.graph.initializer}
     layers = [node for node in model.graph.node if node.op_type in ("Conv", "MatMul") and node.input[1] in weights]
@@ -112,11 +110,11 @@ def _worth_quantising(model: onnx.ModelProto, images: Pixels, batch: int, highes
     crests = []
     for tensors in _survey(model, inputs, images, batch):
         crests.append([abs(tensor).max() / max(np.sqrt(np.square(tensor).mean()), 1e-12) for tensor in tensors])
-    is_pooled = [tensor[0].size in tensor.shape[1:] for tensor in tensors]  # one vector for the whole image
+    is_pooled = [tensor.size // batch in tensor.shape[1:] for tensor in tensors]  # one vector for the whole image
     suitable = {
         name
         for name, crest, pooled in zip(inputs, np.mean(crests, axis=0), is_pooled, strict=True)
-        if crest <= highest_crest and not pooled
+        if crest <= HIGHEST_CREST and not pooled
     }
     return [node.name for node in layers if node.input[0] in suitable]
 

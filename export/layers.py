@@ -94,26 +94,40 @@ class Layers(Graph):
         gain, shift = gain.astype(np.float32), shift.astype(np.float32)
         return self.op("LayerNormalization", self.widen(x), gain, shift, axis=-1, epsilon=epsilon)
 
+    def layer_norm(self, x: str, norm: nn.LayerNorm) -> str:
+        return self.normalise(x, array(norm.weight), array(norm.bias), norm.eps)
+
     def standardise(
         self, x: str, norm: nn.LayerNorm, weight: Array, bias: Array, place: str
     ) -> tuple[str, Array, Array]:
-        """`norm`, whose own gain and shift `after_norm` has folded into the next layer, and that layer's new weights.
-
-        In int8 all channels share one step, so each is centred, and shares its range out with its weights, as in
-        SmoothQuant.
-        """
+        """`norm`, whose gain and shift `after_norm` has folded into the next layer, and that layer's new weights."""
         (width,) = norm.normalized_shape
         gain, shift = np.ones(width), np.zeros(width)
         if self.precision == "int8":
             name = self.next_name("LayerNormalization")
-            measured = self._activations[name]
-            centre = measured.means.mean(0)
-            ranges = measured.rescaled(gain, -centre).magnitudes.mean(0)
-            gain = np.sqrt(_floored(abs(weight).max(0)) / _floored(ranges))
-            shift = -centre * gain
-            self._activations[name] = measured.rescaled(gain, shift)
-            weight, bias = weight / gain, bias + weight @ centre
+            gain, shift, weight, bias = self._even_out(name, weight, bias)
+            self._activations[name] = self._activations[name].rescaled(gain, shift)
         return self.narrow(self.mark(place, self.normalise(x, gain, shift, norm.eps))), weight, bias
+
+    def balanced_linear(self, x: str, weight: Array, bias: Array) -> str:
+        """`linear`, for an input whose channels differ widely, and that no norm comes before."""
+        if self.precision == "int8":
+            gain, shift, weight, bias = self._even_out(x, weight, bias)
+            activation = self._activations[x].rescaled(gain, shift)
+            x = self.op("Add", self.op("Mul", x, self.values(gain)), self.values(shift))
+            self._activations[x] = activation
+        return self.linear(x, weight, bias)
+
+    def _even_out(self, x: str, weight: Array, bias: Array) -> tuple[Array, Array, Array, Array]:
+        """A gain and shift for each channel of `x`, and the weight and bias of its layer that undo them.
+
+        In int8 all channels share one step, so each is centred, and shares its range out with its weights, as in
+        SmoothQuant.
+        """
+        centre = self._activations[x].means.mean(0)
+        ranges = self._activations[x].rescaled(np.ones_like(centre), -centre).magnitudes.mean(0)
+        gain = np.sqrt(_floored(abs(weight).max(0)) / _floored(ranges))
+        return gain, -centre * gain, weight / gain, bias + weight @ centre
 
     def depthwise(self, x: str, grid: int, weight: Array, bias: Array, place: str) -> str:
         """ONNX convolves channels-first only. Runtimes fold these transposes into their own layout changes."""

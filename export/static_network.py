@@ -1,4 +1,4 @@
-"""BPLAT as an ONNX graph, written from its weights.
+"""BPLAT, or a plain ViT, as an ONNX graph written from its weights.
 
 Tracing would keep BatchNorm, the window shuffles and the bias look-ups as run-time work, and leave no say over
 precision. Writing the graph folds them into constants; the parity gate holds the result to the eager model.
@@ -15,6 +15,7 @@ from torch import nn
 from bplat.card import BlockPlaces, Card, Embedding, Export, Precision, Probe
 from bplat.export.layers import Activation, Array, Layers, after_norm, array, batch_norm_affine
 from bplat.export.static_clusters import cluster_attention
+from bplat.export.static_vit import is_plain_vit, write_vit
 from bplat.model import BPLAT
 from bplat.model.block import Block
 from bplat.model.config import Config
@@ -29,6 +30,11 @@ class StaticGraph:
     linear_inputs: list[str]  # what int8 must calibrate
 
 
+def has_static_graph(model: nn.Module) -> bool:
+    """Any other model is traced."""
+    return isinstance(model, BPLAT) or is_plain_vit(model)
+
+
 def static_graph(
     model: nn.Module,
     card: Card,
@@ -36,9 +42,18 @@ def static_graph(
     batch: int | None,
     activations: Mapping[str, Activation] | None = None,
 ) -> StaticGraph:
-    assert isinstance(model, BPLAT)
-    g, config, probes = Layers(precision, activations or {}), model.config, list[Probe]()
-    blocks: list[BlockPlaces] = []
+    g, probes = Layers(precision, activations or {}), list[Probe]()
+    x, blocks = _write_bplat(g, model, card, probes) if isinstance(model, BPLAT) else write_vit(g, model, card)
+    assert isinstance(model.head, nn.Linear)
+    weight, bias = array(model.head.weight), array(model.head.bias)
+    g.op("Gemm", x, weight.T.astype(np.float32), bias.astype(np.float32), name="logits")
+    export = Export(precision, batch, probes, blocks, Embedding(x, model.head.in_features))
+    return StaticGraph(g.model(batch, card.size, len(card.classes)), export, list(g.linear_inputs))
+
+
+def _write_bplat(g: Layers, model: BPLAT, card: Card, probes: list[Probe]) -> tuple[str, list[BlockPlaces]]:
+    """All but the classifier. It returns the embedding."""
+    config, blocks = model.config, []
     with g.scope("stem"):
         x = g.reshape(_stem(g, model.stem, card), -1, config.width)
     for index, block in enumerate(model.blocks):
@@ -48,13 +63,9 @@ def static_graph(
             x = g.op("Add", x, _ffn(g, block, config, x))
         blocks.append(BlockPlaces(**g.places))
 
-    assert isinstance(model.norm, nn.LayerNorm) and isinstance(model.head, nn.Linear)
-    x = g.normalise(x, array(model.norm.weight), array(model.norm.bias), model.norm.eps)
-    x = g.op("ReduceMean", g.reshape(x, -1, config.grid**2, config.width), np.array([1]), keepdims=0, name="embedding")
-    weight, bias = array(model.head.weight), array(model.head.bias)
-    g.op("Gemm", x, weight.T.astype(np.float32), bias.astype(np.float32), name="logits")
-    export = Export(precision, batch, probes, blocks, Embedding(x, config.width))
-    return StaticGraph(g.model(batch, card.size, len(card.classes)), export, list(g.linear_inputs))
+    assert isinstance(model.norm, nn.LayerNorm)
+    x = g.reshape(g.layer_norm(x, model.norm), -1, config.grid**2, config.width)
+    return g.op("ReduceMean", x, np.array([1]), keepdims=0, name="embedding"), blocks
 
 
 def _stem(g: Layers, stem: Stem, card: Card) -> str:
@@ -148,5 +159,4 @@ def _ffn(g: Layers, block: Block, config: Config, x: str) -> str:
     mixed = g.depthwise(u, config.grid, array(ffn.mix.weight) * scale.reshape(-1, 1, 1, 1), shift, "mix_convolution")
     x = g.mark("mix", g.op("Add", u, g.op("Gelu", mixed)))
     x = g.linear(x, array(ffn.reduce.weight), array(ffn.reduce.bias))
-    x = g.normalise(x, array(ffn.reduce_norm.weight), array(ffn.reduce_norm.bias), ffn.reduce_norm.eps)
-    return g.narrow(g.mark("output_norm", x))
+    return g.narrow(g.mark("output_norm", g.layer_norm(x, ffn.reduce_norm)))

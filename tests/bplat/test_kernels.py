@@ -5,6 +5,7 @@ import math
 import os
 from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -24,7 +25,7 @@ from bplat.runtime.onnxruntime.cpu import CpuSession, for_cpu
 from bplat.runtime.onnxruntime.packed import packed
 from bplat.runtime.onnxruntime.session import open_session
 from tests.models import lively
-from tests.pictures import CAT, ROOT
+from tests.pictures import CAT
 
 
 @pytest.fixture(params=kernels.BUILDS)
@@ -37,15 +38,26 @@ def library(request, monkeypatch):
 
 
 def operators(graph):
-    return [node.op_type for node in onnx.load_from_string(graph).graph.node if node.domain == "bplat"]
+    nodes = onnx.load_from_string(graph).graph.node
+    return [node.op_type.removesuffix("ToBytes") for node in nodes if node.domain == "bplat"]
 
 
-def run_operator(library, kind, *inputs):
-    constants = [numpy_helper.from_array(np.asarray(value), f"input_{place}") for place, value in enumerate(inputs)]
-    node = helper.make_node(
-        kind, [constant.name for constant in constants], ["y", "picks"] if kind == "Attend" else ["y"], domain="bplat"
-    )
-    graph = helper.make_graph([node], "one", [], [helper.make_tensor_value_info("y", 1, None)], constants)
+@pytest.fixture(params=["Avx2Product", "VnniProduct"])
+def product(request, library):
+    has_vnni = "avx512_vnni" in Path("/proc/cpuinfo").read_text() and library == kernels.libraries().get("avx512")
+    if request.param == "VnniProduct" and not has_vnni:
+        pytest.skip("this build or this CPU lacks VNNI")
+    return request.param
+
+
+def run_operator(library, kind, *inputs, gelu=None, residual=None, gain=None, shift=None, step=None):
+    followers = [None if value is None else np.float32(value) for value in (gelu, residual, gain, shift, step)]
+    named = {f"input_{place}": value for place, value in enumerate([*inputs, *followers])}
+    constants = [numpy_helper.from_array(np.asarray(value), name) for name, value in named.items() if value is not None]
+    names = ["" if value is None else name for name, value in named.items()]
+    node = helper.make_node(kind, names, ["y", "picks"] if kind == "Attend" else ["y"], domain="bplat")
+    output = helper.make_tensor_value_info("y", 2 if kind.endswith("ToBytes") else 1, None)
+    graph = helper.make_graph([node], "one", [], [output], constants)
     model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid(d, 1) for d in ("bplat", "")])
     model.opset_import[1].version = 20
     return open_session(model.SerializeToString(), 1, operators=library).run(None, {})[0]
@@ -100,46 +112,77 @@ def test_gelu_is_the_exact_one(library):
     assert run_operator(library, "Gelu", x)[0] == pytest.approx(exact, abs=1e-7, rel=2e-7, nan_ok=True)
 
 
-def linear_inputs(x, weights):
+def test_a_kernel_does_what_its_followers_would(library):
+    random = np.random.default_rng(0)
+    x = random.integers(0, 300, (21, 32)).astype(np.float32) + 8  # so large that its GELU is itself
+    residual, gain, shift = random.integers(-400, 100, x.shape), *random.integers(-2, 3, (2, 32)) / 4
+    residual[0, :2], gain[:2] = (2**40, -(2**40)), 1
+    assert run_operator(library, "Gelu", x, residual=residual) == pytest.approx(x + residual)
+    found = run_operator(library, "GeluToBytes", x, residual=residual, gain=gain, shift=shift, step=0.5)
+    assert np.array_equal(found, (((x + residual) * gain + shift) / 0.5).round().clip(-128, 127) + 128)
+
+
+@pytest.mark.parametrize(
+    ("kind", "followers"),
+    [
+        ("Gelu", {"residual": np.ones(16)}),
+        ("Gelu", {"step": 1}),
+        ("Gelu", {"gain": np.ones(16), "shift": np.ones(16)}),
+        ("GeluToBytes", {}),
+        ("GeluToBytes", {"step": 1, "gain": np.ones(16)}),
+        ("GeluToBytes", {"step": 1, "gain": np.ones(8), "shift": np.ones(8)}),
+    ],
+)
+def test_followers_that_do_not_fit_are_refused(library, kind, followers):
+    with pytest.raises(Exception, match="do not fit this operator"):
+        run_operator(library, kind, np.ones((2, 16), np.float32), **followers)
+
+
+def product_inputs(x, weights, product):
     outputs = weights.shape[1]
     scales, bias = np.full(outputs, 0.25, np.float32), np.arange(outputs, dtype=np.float32)
-    return [x.astype(np.float32), np.float32(0.5), scales, bias, *packed(weights.astype(np.int8))]
+    return [(x + 128).astype(np.uint8), scales, bias, *packed(weights.astype(np.int8), product)]
 
 
 @pytest.mark.parametrize("spread", [0, 10, 20, 30, 1000])  # from no heavy piece to all of them
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 16, 16), (67, 48, 32), (130, 384, 80)])
-def test_the_int8_product_is_exact(library, spread, rows, inputs, outputs):
-    random = np.random.default_rng(spread + rows)
-    weights = random.normal(0, spread, (inputs, outputs)).round().clip(-63, 63)
-    x = random.integers(-300, 300, (rows, inputs)) / 4  # with halves to round, and values to clip
-    x[: outputs // 2] = 1e30 * np.sign(weights.T[:rows][: outputs // 2])  # the largest sums that these weights can make
-    x[outputs // 2 : outputs] = -1e30 * np.sign(weights.T[:rows][outputs // 2 :])
-    exact = (x / 0.5).round().clip(-128, 127) @ weights * 0.25 + np.arange(outputs)
-    assert np.array_equal(run_operator(library, "Linear", *linear_inputs(x, weights)), exact)
+def test_the_int8_product_is_exact(library, product, spread):
+    random, panel = np.random.default_rng(spread), 64 if product == "VnniProduct" else 16
+    for rows, inputs, panels in [(1, 16, 1), (2, 16, 1), (9, 32, 1), (64, 48, 2), (101, 48, 2), (270, 384, 5)]:
+        outputs = panel * panels
+        weights = random.normal(0, spread, (inputs, outputs)).round().clip(-63, 63)
+        x = random.integers(-128, 128, (rows, inputs))
+        extremes = min(rows // 2, outputs)  # the largest sums that these weights can make
+        x[:extremes] = np.where((weights.T[:extremes] > 0) ^ (np.arange(extremes) % 2 == 0)[:, None], 127, -128)
+        exact = x @ weights * 0.25 + np.arange(outputs)
+        assert np.array_equal(run_operator(library, product, *product_inputs(x, weights, product)), exact)
 
 
 @pytest.mark.parametrize(("last", "pieces"), [(-31, 1), (-32, 2)])
 def test_a_lane_is_split_just_when_it_could_overflow(library, last, pieces):
     weights = np.full((16, 16), -32)
     weights[-3] = weights[-1] = last
-    inputs = linear_inputs(np.full((1, 16), -64), weights)
-    assert len(inputs[4]) == pieces
-    assert run_operator(library, "Linear", *inputs)[0, 0] == -128 * weights[:, 0].sum() * 0.25
+    inputs = product_inputs(np.full((1, 16), -128), weights, "Avx2Product")
+    assert len(inputs[3]) == pieces
+    assert run_operator(library, "Avx2Product", *inputs)[0, 0] == -128 * weights[:, 0].sum() * 0.25
 
 
 def test_weights_that_could_saturate_or_have_an_odd_shape_are_not_packed():
     for shape, value in [((16, 16), 64), ((16, 16), -128), ((24, 16), 1), ((16, 24), 1)]:
-        assert packed(np.full(shape, value, np.int8)) is None
+        assert packed(np.full(shape, value, np.int8), "Avx2Product") is None
+    assert packed(np.ones((64, 48), np.int8), "VnniProduct") is None
 
 
-def test_our_int8_product_gives_the_logits_of_onnx_runtimes_own(library, monkeypatch):
+def test_in_int8_they_give_the_logits_of_onnx_runtimes_own_operators(library, product, monkeypatch):
     images = bundled_crops(16, 32)
-    artifact, logits = to_graph(*lively("n", depth=2, width=64), "int8", calibration=images), {}
-    for use_kernels in (False, True):
-        monkeypatch.setattr(kernels, "multiply_bytes_faster", lambda use_kernels=use_kernels: use_kernels)
-        assert operators(for_cpu(artifact)[0]).count("Linear") == 10 * use_kernels
-        logits[use_kernels] = CpuSession(artifact, BackendOptions("cpu", 2)).run(images).logits
-    assert np.median(abs(logits[True] - logits[False]).max(1)) < 1e-5  # a rare value rounds to the next step
+    artifact = to_graph(*lively("n", depth=2, width=64), "int8", calibration=images)
+    plain = CpuSession(artifact, BackendOptions("cpu", 2, optimise=False)).run(images).logits
+    for chosen in (None, product):
+        monkeypatch.setattr(kernels, "product", lambda _, chosen=chosen: chosen)
+        graph = for_cpu(artifact)[0]
+        assert operators(graph).count(product) == (10 if chosen else 0)
+        assert "QuantizeLinear" not in {node.op_type for node in onnx.load_from_string(graph).graph.node}
+        logits = CpuSession(artifact, BackendOptions("cpu", 2)).run(images).logits
+        assert np.median(abs(logits - plain).max(1)) < 1e-5  # a rare value rounds to the next step
 
 
 def attention_inputs():
@@ -160,13 +203,22 @@ def test_operands_that_do_not_fit_are_refused(library):
             run_operator(library, "Attend", *sound[:place], value, *sound[place + 1 :])
 
 
-def test_int8_operands_that_do_not_fit_are_refused(library):
-    sound = linear_inputs(np.ones((2, 32)), np.ones((32, 32)))
+def test_int8_operands_that_do_not_fit_are_refused(library, product):
+    sound = product_inputs(np.ones((2, 32)), np.ones((32, 64)), product)
     faults = [(place, np.append(value, value.ravel()[:1])) for place, value in enumerate(sound)]
-    faults += [(0, sound[0][:, :16]), *((place, sound[place] + change) for place in (5, 6) for change in (-1, 1))]
+    faults += [(0, sound[0][:, :16])]
+    faults += [(place, sound[place] + change) for place in range(4, len(sound)) for change in (-1, 1)]
     for place, value in faults:
         with pytest.raises(Exception, match="do not fit this operator"):
-            run_operator(library, "Linear", *sound[:place], value, *sound[place + 1 :])
+            run_operator(library, product, *sound[:place], value, *sound[place + 1 :])
+
+
+def test_a_vits_operands_that_do_not_fit_are_refused(library):
+    sound = np.ones((1, 5, 2, 16), np.float32)
+    assert run_operator(library, "AttendAll", sound, sound, sound) == pytest.approx(np.ones((5, 32)))
+    for inputs in [(sound, sound[:, 1:], sound), (sound, sound, sound[:, 1:]), [sound[0]] * 3, [sound[..., 8:]] * 3]:
+        with pytest.raises(Exception, match="do not fit this operator"):
+            run_operator(library, "AttendAll", *inputs)
 
 
 def test_a_nan_reaches_the_output(library):
@@ -188,14 +240,6 @@ def test_their_places_come_from_the_card_whatever_the_tensors_are_called(library
     assert b"blocks.0/Gemm_0" not in artifact.content
     assert operators(for_cpu(artifact)[0]).count("Attend") == 2
     assert len(LoadedModel(artifact, device="cpu").notes) == 2  # it is untrained, and what runs it
-
-
-@pytest.mark.parametrize("name", ["tiny.onnx", "tiny-int8.onnx"])
-def test_a_file_of_the_first_release_gets_them(library, name):
-    artifact = read_artifact(ROOT / "tests/released" / name)
-    found = operators(for_cpu(artifact)[0])
-    assert [found.count(kind) for kind in ("Attend", "Mix", "Gelu", "Norm")] == [2, 2, 2, 6]
-    assert len(LoadedModel(artifact, device="cpu").notes) == 1
 
 
 @pytest.mark.parametrize("fault", ["a renamed tensor", "no library", "refused operands", "wrong answers"])

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from bplat.card import Card
 from bplat.errors import BplatError, first_line
-from bplat.families import family_of
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import BackendOptions, OptimisationError, Outputs, Pixels, in_buckets
 from bplat.runtime.graph_outputs import add_outputs, output_widths, served_graph
 from bplat.runtime.onnxruntime import kernels
+from bplat.runtime.onnxruntime.followers import absorb_followers
 from bplat.runtime.onnxruntime.fused import fuse_kernels
 from bplat.runtime.onnxruntime.int8 import fuse_integer_products
 from bplat.runtime.onnxruntime.session import open_session
@@ -38,13 +38,15 @@ def for_cpu(artifact: Artifact, use_kernels: bool = True, tensors: Sequence[str]
     model = served_graph(artifact)
     add_outputs(model, tensors)
     library = kernels.library() if use_kernels and kernels.apply_to(artifact.card) else None
-    if library:
+    if library and export.blocks:
         try:
             library = library if fuse_kernels(model, export.blocks) else None
         except (KeyError, IndexError, ValueError) as error:
             raise OptimisationError(KERNELS, "the graph has been rewritten since it was exported") from error
-    if export.precision == "int8" and family_of(artifact.card.architecture).graph_writer == "static":
-        fuse_integer_products(model, use_kernels=bool(library) and kernels.multiply_bytes_faster())
+    if export.precision == "int8" and export.blocks:
+        fuse_integer_products(model, library and kernels.product(library))
+    if library:
+        absorb_followers(model)
     return model.SerializeToString(), library
 
 

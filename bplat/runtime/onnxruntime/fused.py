@@ -1,9 +1,7 @@
-"""An exported BPLAT graph, with what lies between its matrix products handed to our own kernels.
+"""An exported BPLAT or plain ViT, with what lies between its matrix products handed to our own kernels.
 
 The file stays standard ONNX. Its card says where each block's parts lie.
 """
-
-import re
 
 import numpy as np
 import onnx
@@ -15,18 +13,20 @@ from bplat.runtime.onnxruntime.kernels import STEP
 from bplat.runtime.onnxruntime.rewrite import DOMAIN, Operand, Rewrite
 
 
-def fuse_kernels(model: onnx.ModelProto, blocks: list[BlockPlaces] | None) -> bool:
+def fuse_kernels(model: onnx.ModelProto, blocks: list[BlockPlaces]) -> bool:
     """Change `model` in place, unless the kernels do not fit its width. A missing place raises KeyError."""
     graph = Rewrite(model.graph)
-    blocks = blocks or _first_release_places(graph)
     if graph.constant(blocks[0].attention_norm, 1).size % STEP:
         return False
     for block in blocks:
-        for norm in (block.attention_norm, block.ffn_norm, block.output_norm):
+        for norm in filter(None, (block.attention_norm, block.ffn_norm, block.output_norm)):
             graph.replace(norm, "Norm", graph.source(norm), *_norm(graph, norm))
         graph.replace(block.activation, "Gelu", graph.source(block.activation))
-        graph.replace(block.mix, "Mix", *_depthwise(graph, block.mix_convolution))
-        _fuse_attention(graph, block)
+        if block.mix:
+            graph.replace(block.mix, "Mix", *_depthwise(graph, block.mix_convolution))
+            _fuse_attention(graph, block)
+        else:
+            _fuse_plain_attention(graph, block)
     graph.drop_unused()
     model.opset_import.append(helper.make_opsetid(DOMAIN, 1))
     return True
@@ -54,6 +54,13 @@ def _fuse_attention(graph: Rewrite, block: BlockPlaces) -> None:
     graph.move_output(block.picks, to=block.attention)
 
 
+def _fuse_plain_attention(graph: Rewrite, block: BlockPlaces) -> None:
+    transposed = [*graph.makers[block.window_scores].input, block.window_values]
+    q, k, v = map(graph.source, transposed)
+    if graph.constant(q, 1)[-1] % STEP == 0:  # a head's width
+        graph.replace(block.attention, "AttendAll", q, k, v)
+
+
 def _norm(graph: Rewrite, output: str) -> list[Operand]:
     node = graph.makers[output]
     return [*node.input[1:], np.array(helper.get_node_attr_value(node, "epsilon"), np.float32)]
@@ -63,30 +70,3 @@ def _depthwise(graph: Rewrite, convolution: str) -> tuple[str, NDArray[np.float3
     """The tokens before they were transposed to channels first, and the nine taps above the bias."""
     weight, bias = graph.constant(convolution, 1), graph.constant(convolution, 2)
     return graph.source(graph.source(convolution)), np.vstack([weight.reshape(-1, 9).T, bias])
-
-
-def _first_release_places(graph: Rewrite) -> list[BlockPlaces]:
-    """Files from before the card recorded the places all name their tensors alike."""
-    names = {
-        "attention_norm": "LayerNormalization_0",
-        "queries_and_keys": "Gemm_0",
-        "position_convolution": "Conv_0",
-        "attention": "Add_0",
-        "ffn_norm": "LayerNormalization_1",
-        "activation": "Gelu_0",
-        "mix_convolution": "Conv_1",
-        "mix": "Add_2",
-        "output_norm": "LayerNormalization_2",
-        "window_scores": "ibla/Add_0",
-        "window_values": "ibla/Gather_2",
-        "sphere": "sbla/LayerNormalization_0",
-        "cosines": "sbla/MatMul_0",
-        "cluster_scores": "sbla/scores",
-        "picks": "sbla/picks",
-        "cluster_bias": "sbla/GatherElements_0",
-    }
-    prefixes = [found[1] for tensor in graph.makers if (found := re.fullmatch(r"(blocks\.\d+/)Gemm_0", tensor))]
-    return [
-        BlockPlaces(**{place: prefix + name if prefix + name in graph.makers else "" for place, name in names.items()})
-        for prefix in prefixes
-    ]

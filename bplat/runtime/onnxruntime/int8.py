@@ -15,8 +15,8 @@ MICROSOFT = "com.microsoft"
 ZERO = np.array(128, np.uint8)  # x86 multiplies unsigned by signed bytes
 
 
-def fuse_integer_products(model: onnx.ModelProto, use_kernels: bool = False) -> None:
-    """Change `model` in place. `use_kernels` is for a graph that has our other kernels already."""
+def fuse_integer_products(model: onnx.ModelProto, kernel: str | None = None) -> None:
+    """Change `model` in place. `kernel` names a product of ours, for a graph that has our other kernels already."""
     graph = Rewrite(model.graph)
     dequantised = {node.output[0] for node in model.graph.node if node.op_type == "DequantizeLinear"}
     for gemm in model.graph.node:
@@ -24,11 +24,11 @@ def fuse_integer_products(model: onnx.ModelProto, use_kernels: bool = False) -> 
             continue
         (activation, weight, bias), (product,) = gemm.input, gemm.output
         quantised, step = graph.source(activation), graph.source(activation, 1)
-        if use_kernels and (layout := packed(graph.constant(weight, 0))):
+        graph.makers[quantised].input[2] = graph.add(f"{product}.zero", ZERO)
+        if kernel and (layout := packed(graph.constant(weight, 0), kernel)):
             scales = graph.constant(activation, 1) * graph.constant(weight, 1)
-            graph.replace(product, "Linear", graph.source(quantised), step, scales, bias, *layout)
+            graph.replace(product, kernel, quantised, scales, bias, *layout)
         else:
-            graph.makers[quantised].input[2] = graph.add(f"{product}.zero", ZERO)
             operands = quantised, graph.source(weight), step, graph.source(weight, 1), ZERO, "", bias
             graph.replace(product, "MatMulIntegerToFloat", *operands, domain=MICROSOFT)
     graph.drop_unused()

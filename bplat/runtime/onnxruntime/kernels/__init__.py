@@ -6,9 +6,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from bplat.card import Card
-from bplat.families import family_of
 
 STEP = 16  # every width must be a multiple of this
+COLUMNS = 64  # in one panel of the VNNI product's weights
 AVX2 = {"avx2", "fma"}
 BUILDS = {"avx512": AVX2 | {"avx512f"}, "avx2": AVX2}  # the fastest first, with the CPU flags that it needs
 
@@ -29,12 +29,15 @@ def library() -> str | None:
     return next(iter(libraries().values()), None)
 
 
-def multiply_bytes_faster() -> bool:
-    """Whether our int8 product is the better one. ONNX Runtime's own uses AVX-512 and VNNI, where a CPU has them."""
-    return not _flags() & {"avx512bw", "avx_vnni"}
+def product(library: str) -> str | None:
+    """The library's int8 product for this CPU. None where ONNX Runtime's own has instructions that ours lack."""
+    if "amx_int8" in _flags():
+        return None
+    if "avx512_vnni" in _flags() and library == libraries().get("avx512"):
+        return "VnniProduct"
+    return None if _flags() & {"avx512bw", "avx_vnni"} else "Avx2Product"
 
 
 def apply_to(card: Card) -> bool:
     """Whether this is a graph of the kind that they speed up."""
-    static = family_of(card.architecture).graph_writer == "static"
-    return static and card.export is not None and card.export.precision != "fp16"
+    return card.export is not None and bool(card.export.blocks) and card.export.precision != "fp16"

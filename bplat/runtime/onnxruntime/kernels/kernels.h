@@ -1,13 +1,25 @@
-/* The parts of a BPLAT block that lie between its matrix products, and those products in int8.
- * Tokens are rows of floats. */
+/* The parts of a transformer block that lie between its matrix products, and those products in int8.
+ * Tokens are rows of floats, or of bytes: what ONNX's QuantizeLinear makes, with 128 as zero. */
 #pragma once
 #include <stdbool.h>
 #include <stdint.h>
 
 #define STEP 16 /* every width is a multiple of this, and so of both vector sizes */
 #define TAPS 10 /* rows of a depthwise convolution's weights: nine places and the bias */
-#define ROWS 64 /* in one task of a row-wise operator */
-#define COLUMNS 64 /* outputs in one task of the int8 product, so that threads can share an image of ROWS tokens */
+#define COLUMNS 64 /* outputs in one task of an int8 product */
+#define AVX2_ROWS 64 /* the most rows in such a task, for each product */
+#define VNNI_ROWS 264
+
+/* Where a kernel's results go, and what is done to them on the way, in this order, to save a pass over each. */
+typedef struct {
+    bool gelu;
+    const float *residual;     /* NULL, or [rows, width] to add */
+    const float *gain, *shift; /* both NULL, or [width]; only for bytes */
+    bool as_bytes;
+    float scale; /* for bytes: one over their step */
+    void *data;  /* [rows, width] */
+    int64_t width;
+} Output;
 
 typedef struct {
     const float *gain, *shift;
@@ -44,24 +56,25 @@ typedef struct {
     int8_t weights[2][4][32];
 } Piece;
 
+/* Outputs first to last - 1 of an int8 product. */
 typedef struct {
-    int64_t inputs, outputs;
-    float step;                 /* of the quantised input */
+    const uint8_t *bytes; /* [rows, inputs] */
+    int64_t rows, inputs, first, last;
     const float *scales, *bias; /* [outputs] */
-    const Piece *pieces;
-    const int32_t *places; /* which STEP inputs each piece reads */
-    const int32_t *bounds; /* the first piece of each STEP outputs, and then the number of pieces */
-} Linear;
+} Product;
 
-/* At most ROWS rows, to `bytes` [inputs / STEP, rows, STEP]. */
-void quantise_rows(const Linear *layer, const float *x, int64_t rows, uint8_t *bytes);
-/* Outputs first to last - 1 of those rows. `out` is their whole [rows, outputs]. */
-void linear(const Linear *layer, const uint8_t *bytes, int64_t rows, int64_t first, int64_t last, float *out);
-void layer_norm(const Norm *norm, const float *x, int64_t width, float *out);
-void activate(const float *x, int64_t count, float *out);
-/* Channels first to last - 1 of one row of the grid. From here on, `out` is the whole image's [N, width]. */
-void convolve(const Depthwise *layer, int64_t row, int64_t first, int64_t last, float *out);
-/* u + GELU(convolution of u), for one row of the grid. */
-void mix(const Depthwise *u, int64_t row, float *out);
+/* `places` says which STEP inputs each piece reads. `bounds` has the first piece of each STEP outputs, and then the
+ * number of pieces. */
+void multiply_avx2(Product p, const Piece *pieces, const int32_t *places, const int32_t *bounds, Output out);
+/* `panels` is [outputs / COLUMNS, 1 + inputs / 4, COLUMNS]: the sums' starting values, then four weights a word. */
+void multiply_vnni(Product p, const int32_t *panels, Output out);
+void layer_norm(Norm norm, const float *x, int64_t rows, Output out);
+void activate(const float *x, int64_t rows, Output out);
+/* Channels first to last - 1 of the whole image, to [N, last - first]. */
+void convolve(const Depthwise *layer, int64_t first, int64_t last, float *out);
+/* u + GELU(convolution of u), for one row of the grid. From here on, `out` is the whole image's. */
+void mix(const Depthwise *u, int64_t row, Output out);
 /* One head's channels: its attention plus the position encoding. False if memory ran out. */
-bool attend(const Attention *attention, int64_t head, float *out);
+bool attend(const Attention *attention, int64_t head, Output out);
+/* One head of a plain ViT, in which all the tokens attend to each other. q, k and v are [tokens, width]. */
+bool attend_all(const float *q, const float *k, const float *v, int64_t tokens, int64_t d, int64_t head, Output out);

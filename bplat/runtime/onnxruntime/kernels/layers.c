@@ -4,22 +4,35 @@
 #include "kernels.h"
 #include "vector.h"
 
-void layer_norm(const Norm *norm, const float *x, int64_t width, float *out) {
-    vec sums = {0}, squares = {0};
-    for (int64_t c = 0; c < width; c += LANES) sums += AT(x + c);
-    float mean = total(sums) / width;
-    for (int64_t c = 0; c < width; c += LANES) squares += (AT(x + c) - mean) * (AT(x + c) - mean);
-    float scale = 1 / sqrtf(total(squares) / width + norm->epsilon);
-    const float *gain = norm->gain, *shift = norm->shift;
-    for (int64_t c = 0; c < width; c += LANES) AT(out + c) = (AT(x + c) - mean) * scale * AT(gain + c) + AT(shift + c);
+#define TOGETHER 4 /* rows whose sums advance side by side, since each addition must wait for the one before it */
+
+void layer_norm(Norm norm, const float *x, int64_t rows, Output out) {
+    int64_t width = out.width;
+    for (int64_t first = 0; first < rows; first += TOGETHER) {
+        const float *row[TOGETHER];
+        vec sums[TOGETHER] = {0}, squares[TOGETHER] = {0};
+        float mean[TOGETHER], scale[TOGETHER];
+        for (int i = 0; i < TOGETHER; i++) row[i] = x + (first + i < rows ? first + i : first) * width;
+        for (int64_t c = 0; c < width; c += LANES)
+            for (int i = 0; i < TOGETHER; i++) sums[i] += AT(row[i] + c);
+        for (int i = 0; i < TOGETHER; i++) mean[i] = total(sums[i]) / width;
+        for (int64_t c = 0; c < width; c += LANES)
+            for (int i = 0; i < TOGETHER; i++) squares[i] += (AT(row[i] + c) - mean[i]) * (AT(row[i] + c) - mean[i]);
+        for (int i = 0; i < TOGETHER; i++) scale[i] = 1 / sqrtf(total(squares[i]) / width + norm.epsilon);
+        for (int i = 0; i < TOGETHER && first + i < rows; i++)
+            for (int64_t c = 0; c < width; c += LANES)
+                store(out, first + i, c, (AT(row[i] + c) - mean[i]) * scale[i] * AT(norm.gain + c) + AT(norm.shift + c));
+    }
 }
 
-void activate(const float *x, int64_t count, float *out) {
-    for (int64_t c = 0; c < count; c += LANES) AT(out + c) = gelu(AT(x + c));
+void activate(const float *x, int64_t rows, Output out) {
+    out.gelu = true;
+    for (int64_t row = 0; row < rows; row++)
+        for (int64_t c = 0; c < out.width; c += LANES) store(out, row, c, AT(x + row * out.width + c));
 }
 
-/* It slides along the row with the weights in registers, so each output costs three loads. */
-static inline void slide(const Depthwise *layer, int64_t row, int64_t c, bool mixing, float *out) {
+/* It slides along the row with the weights in registers, so each output costs three loads. They go `stride` apart. */
+static inline void slide(const Depthwise *layer, int64_t row, int64_t c, float *out, int64_t stride) {
     int64_t grid = layer->grid, width = layer->width;
     const float *here = layer->tokens + row * grid * width + c;
     const float *above = row ? here - grid * width : here, *below = row + 1 < grid ? here + grid * width : here;
@@ -28,24 +41,29 @@ static inline void slide(const Depthwise *layer, int64_t row, int64_t c, bool mi
     if (above == here) w[0] = w[1] = w[2] = splat(0);
     if (below == here) w[6] = w[7] = w[8] = splat(0);
 
-    out += row * grid * width + c;
     vec sum = w[9] + w[1] * AT(above) + w[4] * AT(here) + w[7] * AT(below);
     vec next = w[9] + w[0] * AT(above) + w[3] * AT(here) + w[6] * AT(below);
-    for (int64_t x = 0; x < grid * width; x += width) {
-        vec a = {0}, h = {0}, b = {0}; /* the column to the right */
-        if (x + width < grid * width) a = AT(above + x + width), h = AT(here + x + width), b = AT(below + x + width);
-        sum = sum + w[2] * a + w[5] * h + w[8] * b;
-        if (mixing) sum = AT(here + x) + gelu(sum);
-        AT(out + x) = sum;
+    for (int64_t right = width; right < grid * width; right += width, out += stride) {
+        vec a = AT(above + right), h = AT(here + right), b = AT(below + right);
+        AT(out) = sum + w[2] * a + w[5] * h + w[8] * b;
         sum = next + w[1] * a + w[4] * h + w[7] * b;
         next = w[9] + w[0] * a + w[3] * h + w[6] * b;
     }
+    AT(out) = sum;
 }
 
-void convolve(const Depthwise *layer, int64_t row, int64_t first, int64_t last, float *out) {
-    for (int64_t c = first; c < last; c += LANES) slide(layer, row, c, false, out);
+void convolve(const Depthwise *layer, int64_t first, int64_t last, float *out) {
+    int64_t grid = layer->grid, stride = last - first;
+    for (int64_t row = 0; row < grid; row++)
+        for (int64_t c = 0; c < stride; c += LANES) slide(layer, row, first + c, out + row * grid * stride + c, stride);
 }
 
-void mix(const Depthwise *u, int64_t row, float *out) {
-    for (int64_t c = 0; c < u->width; c += LANES) slide(u, row, c, true, out);
+void mix(const Depthwise *u, int64_t row, Output out) {
+    int64_t grid = u->grid, width = u->width;
+    const float *tokens = u->tokens + row * grid * width;
+    vec sums[grid];
+    for (int64_t c = 0; c < width; c += LANES) {
+        slide(u, row, c, (float *)sums, LANES);
+        for (int64_t x = 0; x < grid; x++) store(out, row * grid + x, c, AT(tokens + x * width + c) + gelu(sums[x]));
+    }
 }

@@ -1,34 +1,21 @@
-/* The int8 matrix product, for AVX2 without VNNI.
+/* The int8 matrix products. */
+#include "kernels.h"
+#include "vector.h"
+
+static inline void store_sums(Product p, Output out, int64_t row, int64_t c, ivec sums) {
+    store(out, row, c, __builtin_convertvector(sums, vec) * AT(p.scales + c) + AT(p.bias + c));
+}
+
+/* For AVX2 without VNNI.
  *
  * There the usual way takes two multiplications for 32 products: one makes pairs in 16 bits, and the other widens
  * them. Here four are added in 16 bits before one widening. The sums wrap on the way, and still end exact, because
  * packed.py bounds the weights that meet in a lane. */
-#include <immintrin.h>
-
-#include "kernels.h"
 
 static __m256i load(const void *address) { return _mm256_loadu_si256(address); }
 
-/* STEP inputs, as ONNX's QuantizeLinear makes them, plus 128: x86 multiplies unsigned by signed bytes. */
-static __m128i quantise(const float *x, float scale) {
-    __m128i halves[2];
-    for (int v = 0; v < 2; v++) {
-        __m256i whole = _mm256_cvtps_epi32(_mm256_min_ps(_mm256_loadu_ps(x + 8 * v) * scale, _mm256_set1_ps(127)));
-        halves[v] = _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
-    }
-    return _mm_packs_epi16(halves[0], halves[1]) ^ _mm_set1_epi8(-128);
-}
-
-void quantise_rows(const Linear *layer, const float *x, int64_t rows, uint8_t *bytes) {
-    int64_t inputs = layer->inputs;
-    float scale = 1 / layer->step;
-    for (int64_t row = 0; row < rows; row++)
-        for (int64_t c = 0; c < inputs; c += STEP)
-            _mm_storeu_si128((void *)(bytes + c * rows + row * STEP), quantise(x + row * inputs + c, scale));
-}
-
 /* The piece stays in registers while the rows pass. */
-static inline void multiply(const Piece *piece, const uint8_t *bytes, int64_t rows, __m256i (*sums)[2]) {
+static inline void add_piece(const Piece *piece, const uint8_t *bytes, int64_t rows, int64_t stride, __m256i (*sums)[2]) {
     __m256i start[2], weights[2][4], ones = _mm256_set1_epi16(1);
     for (int v = 0; v < 2; v++) {
         start[v] = load(piece->start[v]);
@@ -38,7 +25,7 @@ static inline void multiply(const Piece *piece, const uint8_t *bytes, int64_t ro
     for (int64_t row = 0; row < rows; row++) {
         __m256i narrow[2] = {start[0], start[1]};
         for (int turn = 0; turn < 4; turn++) {
-            __m256i four = (__m256i)_mm256_broadcast_ss((const float *)(bytes + row * STEP) + turn);
+            __m256i four = (__m256i)_mm256_broadcast_ss((const float *)(bytes + row * stride) + turn);
             for (int v = 0; v < 2; v++) {
                 narrow[v] = _mm256_add_epi16(narrow[v], _mm256_maddubs_epi16(four, weights[v][turn]));
                 __asm__("" : "+x"(narrow[v])); /* keeps this order of additions, which needs the fewest registers */
@@ -48,19 +35,57 @@ static inline void multiply(const Piece *piece, const uint8_t *bytes, int64_t ro
     }
 }
 
-void linear(const Linear *layer, const uint8_t *bytes, int64_t rows, int64_t first, int64_t last, float *out) {
-    int64_t outputs = layer->outputs;
-    for (int64_t c = first; c < last; c += STEP) {
-        __m256i sums[ROWS][2] = {0};
-        for (int64_t at = layer->bounds[c / STEP]; at < layer->bounds[c / STEP + 1]; at++) {
+void multiply_avx2(Product p, const Piece *pieces, const int32_t *places, const int32_t *bounds, Output out) {
+    for (int64_t c = p.first; c < p.last; c += STEP) {
+        __m256i sums[AVX2_ROWS][2] = {0};
+        for (int64_t at = bounds[c / STEP]; at < bounds[c / STEP + 1]; at++) {
             for (size_t line = 0; line < sizeof(Piece); line += 64)
-                __builtin_prefetch((const char *)(layer->pieces + at + 2) + line);
-            multiply(layer->pieces + at, bytes + layer->places[at] * rows * STEP, rows, sums);
+                __builtin_prefetch((const char *)(pieces + at + 2) + line);
+            add_piece(pieces + at, p.bytes + places[at] * STEP, p.rows, p.inputs, sums);
         }
-        for (int v = 0; v < 2; v++) {
-            __m256 scales = _mm256_loadu_ps(layer->scales + c + 8 * v), bias = _mm256_loadu_ps(layer->bias + c + 8 * v);
-            for (int64_t row = 0; row < rows; row++)
-                _mm256_storeu_ps(out + row * outputs + c + 8 * v, _mm256_cvtepi32_ps(sums[row][v]) * scales + bias);
-        }
+        for (int64_t row = 0; row < p.rows; row++)
+            for (int v = 0; v < STEP / LANES; v++) store_sums(p, out, row, c + v * LANES, ((ivec *)sums[row])[v]);
     }
 }
+
+/* For AVX-512 with VNNI. One image's product is too short to hide the wait for its weights, which do not fit the
+ * core's cache. So the next panel of them is fetched, at an even pace, while this one is in use. */
+#ifdef __AVX512F__
+
+#define TILE 6 /* rows: their 24 sums, four vectors of weights and the inputs fill the registers */
+#define VECTORS (COLUMNS / LANES)
+
+static inline __attribute__((always_inline)) void multiply_tile(
+    const uint8_t *bytes, int rows, int64_t inputs, const ivec *panel, const char *ahead, int64_t pace, ivec *results) {
+    ivec sums[TILE * VECTORS];
+#pragma GCC unroll 24
+    for (int i = 0; i < rows * VECTORS; i++) sums[i] = panel[i % VECTORS];
+    for (const uint8_t *end = bytes + inputs; bytes < end; bytes += 4, ahead += pace) {
+        panel += VECTORS;
+        __builtin_prefetch(ahead, 0, 2);
+#pragma GCC unroll 24
+        for (int i = 0; i < rows * VECTORS; i++) {
+            vec four = _mm512_broadcastss_ps(_mm_load_ss((const float *)(bytes + i / VECTORS * inputs)));
+            /* With the intrinsic, gcc copies each sum to another register and back. */
+            __asm__("vpdpbusd %2, %1, %0" : "+v"(sums[i]) : "v"(four), "v"(panel[i % VECTORS]));
+        }
+    }
+#pragma GCC unroll 24
+    for (int i = 0; i < rows * VECTORS; i++) results[i] = sums[i];
+}
+
+void multiply_vnni(Product p, const int32_t *panels, Output out) {
+    int64_t turns = p.inputs / 4, pace = COLUMNS * 4 / ((p.rows + TILE - 1) / TILE) + 1;
+    const int32_t *panel = panels + p.first * (1 + turns);
+    const char *ahead = (const char *)(panel + COLUMNS * (1 + turns));
+    for (int64_t row = 0, rows; row < p.rows; row += rows, ahead += pace * turns) {
+        ivec sums[TILE * VECTORS];
+        rows = p.rows - row < TILE ? p.rows - row : TILE;
+#pragma GCC unroll 6
+        for (int known = 1; known <= TILE; known++) /* a copy for each number of rows, so that its loops unroll */
+            if (rows == known) multiply_tile(p.bytes + row * p.inputs, known, p.inputs, (ivec *)panel, ahead, pace, sums);
+        for (int i = 0; i < rows * VECTORS; i++)
+            store_sums(p, out, row + i / VECTORS, p.first + i % VECTORS * LANES, sums[i]);
+    }
+}
+#endif

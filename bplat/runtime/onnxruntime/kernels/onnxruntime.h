@@ -8,7 +8,7 @@
 #define OPERATOR_VERSION 16 /* the first whose operators return a status */
 
 enum { ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2 };
-enum { ONNX_FLOAT = 1, ONNX_INT32 = 6, ONNX_INT64 = 7 };
+enum { ONNX_FLOAT = 1, ONNX_UINT8 = 2, ONNX_INT32 = 6, ONNX_INT64 = 7 };
 
 typedef void *Status;
 typedef void (*const *Api)(void);

@@ -3,6 +3,8 @@
 #include <immintrin.h>
 #include <stdint.h>
 
+#include "kernels.h"
+
 #ifdef __AVX512F__
 #define LANES 16
 #define WIDE(name) _mm512_##name##_ps
@@ -26,6 +28,17 @@ static inline vec at_most(vec ceiling, vec x) { return WIDE(min)(ceiling, x); }
 #ifdef __AVX512F__
 static inline float total(vec x) { return _mm512_reduce_add_ps(x); }
 static inline vec gather(const float *table, ivec at) { return _mm512_i32gather_ps((__m512i)at, table, 4); }
+static inline uint32_t lanes_above(ivec x, int32_t bound) {
+    return _mm512_cmpgt_epi32_mask((__m512i)x, _mm512_set1_epi32(bound));
+}
+static inline void interleave(vec a, vec b, vec *out) {
+    ivec order = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    out[0] = _mm512_permutex2var_ps(a, (__m512i)order, b);
+    out[1] = _mm512_permutex2var_ps(a, (__m512i)(order + 8), b);
+}
+static inline void store_bytes(void *address, vec x) {
+    _mm_storeu_si128(address, _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x)) ^ _mm_set1_epi8(-128));
+}
 #else
 static inline float total(vec x) {
     __m128 half = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
@@ -33,6 +46,17 @@ static inline float total(vec x) {
     return half[0] + half[1];
 }
 static inline vec gather(const float *table, ivec at) { return _mm256_i32gather_ps(table, (__m256i)at, 4); }
+static inline uint32_t lanes_above(ivec x, int32_t bound) { return _mm256_movemask_ps((__m256)(x > bound)); }
+static inline void interleave(vec a, vec b, vec *out) {
+    vec low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);
+    out[0] = _mm256_permute2f128_ps(low, high, 0x20);
+    out[1] = _mm256_permute2f128_ps(low, high, 0x31);
+}
+static inline void store_bytes(void *address, vec x) {
+    __m256i whole = _mm256_cvtps_epi32(x);
+    __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+    _mm_storel_epi64(address, _mm_packs_epi16(halves, halves) ^ _mm_set1_epi8(-128));
+}
 #endif
 
 /* 2^x for x <= 0. It stops at 2^-64, so that no later product is denormal, which would be slow. */
@@ -53,4 +77,18 @@ static inline vec gelu(vec x) {
     vec p = -0.000253412960f + a * (-0.000138096380f + a * (2.92734676e-5f + a * -1.99200554e-6f));
     p = -0.459172249f + a * (-0.0526030138f + a * (0.00721635157f + a * p));
     return at_least(splat(0), x) - a * power_of_two(-0.999999881f + a * (-1.15110970f + a * p));
+}
+
+/* Channels c to c + LANES - 1 of a row. */
+static inline void store(Output out, int64_t row, int64_t c, vec x) {
+    int64_t at = row * out.width + c;
+    if (out.gelu) x = gelu(x);
+    if (out.residual) x += AT(out.residual + at);
+    if (out.as_bytes) {
+        if (out.gain) x = x * AT(out.gain + c) + AT(out.shift + c);
+        /* Too large a float would convert to the lowest integer. */
+        store_bytes((uint8_t *)out.data + at, at_most(splat(127), x * out.scale));
+    } else {
+        AT((float *)out.data + at) = x;
+    }
 }
