@@ -1,16 +1,19 @@
 """`bplat`, steered by files in its folder, for what a test cannot otherwise bring about.
 
 A file's name says what happens, and its content, if any, is the name in the card of the model that it happens to.
+It wraps only public methods, of `LoadedModel` and of Pillow. The three settings at the end have no flag.
 """
 
 import ctypes
 import gc
+import math
 import os
 import signal
 import time
 from contextlib import suppress
 from pathlib import Path
 
+from PIL.ImageFile import ImageFile
 from pydantic import BaseModel
 
 from bplat import progress
@@ -20,10 +23,9 @@ from bplat.runtime import choice
 from bplat.runtime.loaded import LoadedModel
 from bplat.serve import watchdog
 from bplat.serve.http import routes
-from bplat.serve.scheduling import batcher, decoder
 from bplat.serve.workers import worker
 
-real_init, real_run, real_as_seen = LoadedModel.__init__, LoadedModel.run, decoder.as_seen
+real_init, real_run, real_load = LoadedModel.__init__, LoadedModel.run, ImageFile.load
 FAILURES = {
     "fault": DeviceFaultError("CUDA_ERROR_ILLEGAL_ADDRESS"),
     "no-memory": OutOfMemoryError("the GPU is out of memory"),
@@ -76,11 +78,11 @@ def run(self, images, alone=True):
     return real_run(self, images, alone)
 
 
-def as_seen(image, size):
-    while image.info["stored_pixels"] > 10**6 and Path("hold-large-decodes").exists():
+def load(image):
+    while math.prod(image.size) > 10**5 and Path("hold-large-decodes").exists():
         Path("decoding").touch()
         time.sleep(0.01)
-    return real_as_seen(image, size)
+    return real_load(image)
 
 
 class Greeting(BaseModel):
@@ -100,14 +102,12 @@ async def inside():
 
 if __name__ == "__main__":
     gc.disable()  # so that a test sees whatever only a collection would free
-    if Path("long-batches").exists():  # or a batch that a test holds up would make the model look too slow to batch
-        batcher.BATCH_SECONDS = 10
     if Path("impatient").exists():
-        watchdog.FROZEN_SECONDS, watchdog.RESTART_SECONDS = 4, 30
+        watchdog.FROZEN_SECONDS, watchdog.RESTART_SECONDS = int(Path("impatient").read_text()), 30
     if Path("null-gpu").exists():  # it computes nothing, so the self-test would refuse it
         choice.run_self_test = lambda backend, card: None
     if Path("gpu").exists():
         free = iter(map(int, Path("gpu").read_text().split()))
         worker.free_gpu_memory = lambda device: next(free) * 2**20
-    LoadedModel.__init__, LoadedModel.run, decoder.as_seen = init, run, as_seen
+    LoadedModel.__init__, LoadedModel.run, ImageFile.load = init, run, load
     main()

@@ -3,7 +3,6 @@
 import shutil
 import signal
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -12,12 +11,13 @@ from bplat import pretrained
 from bplat.runtime.artifact import read_artifact
 from tests.pictures import drawn_png
 from tests.serve.process import STEERED, serving, starting, steering, until
+from tests.serve.test_freezing import pid_of_next
 
-PICTURE = drawn_png(1)
+IMAGE = drawn_png(1)
 
 
 def served(server):
-    return {server.afresh("POST", "/classify", content=PICTURE).json()["artifact"] for _ in range(4)}
+    return {server.afresh("POST", "/classify", content=IMAGE).json()["artifact"] for _ in range(4)}
 
 
 def test_the_workers_all_keep_the_old_model_or_all_come_to_serve_the_new_one(tiny_graph):
@@ -29,15 +29,16 @@ def test_the_workers_all_keep_the_old_model_or_all_come_to_serve_the_new_one(tin
         assert served(server) == {read_artifact(pretrained.GRAPH).id}
         assert not server.all_logged("replacing it")
 
-        unlucky = server.get("/inside").json()["pid"]
+        unlucky = pid_of_next(server)
         shutil.copy(tiny_graph, "m.onnx")
-        with steering(f"fail-loads-{unlucky}"), server.begin(len(PICTURE)) as one, server.begin(len(PICTURE)) as two:
-            until(lambda: server.metric("bplat_pending_images") == 2)
+        begun = len(IMAGE), IMAGE[:10]
+        with steering(f"fail-loads-{unlucky}"), server.begin(*begun) as one, server.begin(*begun) as two:
+            until(lambda: server.metric("bplat_pending_bytes") == 20)
             server.process.send_signal(signal.SIGHUP)
             assert server.logged("replacing it")["pid"] == unlucky
             assert served(server) == {read_artifact(tiny_graph).id}
             for upload in (one, two):  # one is with the worker that is going
-                upload.sendall(PICTURE)
+                upload.sendall(IMAGE[10:])
                 assert upload.recv(12) == b"HTTP/1.1 200"
         server.logged("a worker is ready")
         assert served(server) == {read_artifact(tiny_graph).id}
@@ -52,10 +53,12 @@ def test_forty_signals_during_a_reload_cause_one_more(workers):
             until(lambda: len(list(Path().glob("loading-*"))) == workers)
             for _ in range(40):
                 server.process.send_signal(signal.SIGHUP)
-                time.sleep(0.005)
-            time.sleep(0.5)  # for the last to reach the workers
+                server.afresh("GET", "/model")  # so that the system does not merge them
+            for _ in range(2 * workers):  # a process acts on its signals before a later connection
+                server.afresh("GET", "/model")
         until(lambda: server.metric("bplat_reloads_total") >= 2 * workers)
-        time.sleep(0.5)
+        server.process.terminate()
+        server.reader.join(60)  # to the end of the log
         assert len(server.all_logged('"reloading"')) == 2 * workers
 
 
