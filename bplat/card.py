@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar, cast, get_args
 from bplat.errors import BplatError
 
 CARD_KEY = "bplat.card"
+IMPORT_IT = "a model that was trained elsewhere needs bplat import first"  # for a file that has no card
 # A reader ignores keys that it does not know, so a card takes the lowest version whose readers get its answers right.
 # Version 2 added the crop's share, the interpolation and the rounding.
 FORMAT_VERSION = 2
@@ -33,10 +34,15 @@ class Geometry:
     crop_pct: float | None = None  # the share that is kept: of the shorter side in "crop", of both in "squash"
     interpolation: Interpolation = "bicubic"
     rounding: Rounding = "none"
+    # Shrinking a large photograph first, in the decoder, is quicker. Other libraries do not, and for a model of theirs
+    # a margin of 2 moved scores by 0.01.
+    margin: int = 2  # that first step leaves the shorter side at least this many times `size`
 
     def __post_init__(self) -> None:
         if not isinstance(self.size, int) or self.size < 1:
             raise ValueError(f"the input size is {self.size!r}")
+        if not isinstance(self.margin, int) or self.margin < 2:
+            raise ValueError(f"the margin of resizing is {self.margin!r}")
         if self.resize not in get_args(Resize):
             raise ValueError(f"unknown resize mode {self.resize!r}")
         if not 0 < self.kept_share <= 1:
@@ -45,6 +51,11 @@ class Geometry:
             raise ValueError(f"unknown interpolation {self.interpolation!r}")
         if self.rounding not in get_args(Rounding):
             raise ValueError(f"unknown rounding {self.rounding!r}")
+
+    @property
+    def needed_side(self) -> int:
+        """The size to give `open_image` and `as_seen`, which leave twice that."""
+        return self.size * self.margin // 2
 
     @property
     def kept_share(self) -> float:
@@ -94,10 +105,10 @@ class BlockPlaces:
     """The tensors of one block in the ONNX graph, by meaning, for the CPU kernels. Empty where it has none."""
 
     attention_norm: str
-    queries_and_keys: str
     attention: str  # all heads, plus the position encoding
     ffn_norm: str
     activation: str
+    queries_and_keys: str = ""
     position_convolution: str = ""
     mix_convolution: str = ""
     mix: str = ""  # the activation, plus the GELU of its convolution
@@ -156,13 +167,15 @@ class Card:
     export: Export | None = None
     format_version: int = field(init=False)
     resize_filter: str = "bicubic" + FILTER_SUFFIX
-    crop_pct: float | None = None  # this, `size`, `resize`, `resize_filter` and `rounding` make up `geometry`
+    crop_pct: float | None = None  # this, the next two, `size`, `resize` and `resize_filter` make up `geometry`
     rounding: Rounding = "none"
+    resize_margin: int = 2
     temperature: float | None = None  # scores are the softmax of the logits over this
     familiarity: Familiarity | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "format_version", 1 if self.geometry == Geometry(self.size, self.resize) else 2)
+        is_plain = self.geometry == Geometry(self.size, self.resize, margin=self.resize_margin)
+        object.__setattr__(self, "format_version", 1 if is_plain else 2)
         if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0:
             raise ValueError("mean and std need three values each, and std must be positive")
         if not self.classes or not all(isinstance(name, str) for name in self.classes):
@@ -175,7 +188,7 @@ class Card:
     @cached_property
     def geometry(self) -> Geometry:
         interpolation = cast(Interpolation, self.resize_filter.removesuffix(FILTER_SUFFIX))
-        return Geometry(self.size, self.resize, self.crop_pct, interpolation, self.rounding)
+        return Geometry(self.size, self.resize, self.crop_pct, interpolation, self.rounding, self.resize_margin)
 
     def with_geometry(self, geometry: Geometry) -> "Card":
         return replace(
@@ -185,6 +198,7 @@ class Card:
             crop_pct=geometry.crop_pct,
             resize_filter=geometry.interpolation + FILTER_SUFFIX,
             rounding=geometry.rounding,
+            resize_margin=geometry.margin,
         )
 
     def to_json(self) -> str:

@@ -62,7 +62,10 @@ class Classifier:
     def embed(self, images: Iterable[ImageSource]) -> NDArray[np.float32]:
         """float32 [images, width]: the features that the model's last layer classifies."""
         if not self._model.has_embeddings:
-            raise BplatError(f"this file of {self.card.name} has no embeddings: export its checkpoint again")
+            raise BplatError(
+                f"this file of {self.card.name} has no embeddings: export its checkpoint again, "
+                "or if it was imported, its last layer is not a linear one"
+            )
         batches = list(self._run_all(images))
         if not batches:  # only the model knows the width
             batches = [self._model.run(np.zeros((1, self.card.size, self.card.size, 3), np.uint8))[:0]]
@@ -130,7 +133,8 @@ class Classifier:
             image = _from_array(image)
         if not isinstance(image, bytes | Image.Image):
             raise TypeError(f"expected a path, bytes, a PIL image or an array, not {type(image).__name__}")
-        return as_seen(open_image(image, self.card.size) if isinstance(image, bytes) else image, self.card.size)
+        side = self.card.geometry.needed_side
+        return as_seen(open_image(image, side) if isinstance(image, bytes) else image, side)
 
 
 def _check_limits(top_k: int, min_score: float) -> None:

@@ -1,16 +1,15 @@
 """What differs between BPLAT and the other architectures that timm can build. Importing this needs no torch."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
 
-class Family:
+class ModelFamily:
     """Any timm architecture."""
 
-    graph_writer: Literal["traced", "static"] = "traced"  # torch's exporter, or export/static_network.py
     variant: str | None = None
 
     def __init__(self, architecture: str) -> None:
@@ -39,8 +38,7 @@ class Family:
         return 0.0
 
 
-class BplatFamily(Family):
-    graph_writer = "static"
+class BplatFamily(ModelFamily):
     variant: str
 
     def __init__(self, architecture: str) -> None:
@@ -69,8 +67,8 @@ class BplatFamily(Family):
         return default_patch(VARIANTS[self.variant], size)
 
 
-def family_of(architecture: str) -> Family:
-    return BplatFamily(architecture) if architecture.startswith("bplat_") else Family(architecture)
+def family_of(architecture: str) -> ModelFamily:
+    return BplatFamily(architecture) if architecture.startswith("bplat_") else ModelFamily(architecture)
 
 
 def _round_up(size: int, step: int) -> int:

@@ -2,14 +2,18 @@
 
 import logging
 import warnings
+from contextlib import suppress
 
 import onnx
 import torch
+from timm.utils import reparameterize_model
 from torch import Tensor, nn
 
 from bplat.card import Card
 from bplat.errors import BplatError, first_line
 from bplat.export.graph import OPSET
+from bplat.images.drawn import drawn_images
+from bplat.model.checkpoint import has_branches
 from bplat.model.pixels import PixelModel
 
 EMBEDDING = "embedding"
@@ -26,26 +30,41 @@ class _WithEmbedding(PixelModel):
 
 def traced_graph(model: nn.Module, card: Card, batch: int | None) -> onnx.ModelProto:
     """Its outputs are the logits and the embedding."""
-    example = torch.zeros(batch or 2, card.size, card.size, 3, dtype=torch.uint8)  # traced at 1, the batch is baked in
+    example = torch.from_numpy(drawn_images(range(batch or 2), card.size))  # traced at 1, the batch is baked in
+    return trace(_WithEmbedding(model, card), example, ["logits", EMBEDDING], card.architecture, batch is None)
+
+
+def trace(model: nn.Module, example: Tensor, outputs: list[str], name: str, any_batch: bool) -> onnx.ModelProto:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                _WithEmbedding(model, card),
+                _with_branches_folded(model, example),
                 (example,),
                 input_names=["image"],
-                output_names=["logits", EMBEDDING],
+                output_names=outputs,
                 opset_version=OPSET,
-                dynamic_shapes=None if batch else ({0: "batch"},),
+                dynamic_shapes=({0: "batch"},) if any_batch else None,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        raise BplatError(f"torch cannot export {card.architecture}: {first_line(error)}") from error
+        raise BplatError(f"torch cannot export {name}: {first_line(error.__cause__ or error)}") from error
     assert program is not None
     graph = program.model_proto
     for entry in (*graph.graph.node, *graph.graph.value_info, graph.graph):
         del entry.metadata_props[:]  # stack traces, with this machine's paths
     return graph
+
+
+@torch.no_grad()
+def _with_branches_folded(model: nn.Module, example: Tensor) -> nn.Module:
+    """The model as it is if it was folded already, or if its methods of these names mean something else."""
+    if has_branches(model):
+        with suppress(Exception):
+            folded = reparameterize_model(model).eval()
+            torch.testing.assert_close(folded(example), model(example), rtol=0.01, atol=0.01)
+            return folded
+    return model
 
 
 def fold_shapes(model: onnx.ModelProto) -> onnx.ModelProto:

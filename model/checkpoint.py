@@ -1,7 +1,9 @@
 """A checkpoint is one safetensors file with its card inside. Nothing is ever unpickled."""
 
 import hashlib
-from dataclasses import replace
+import inspect
+import re
+from dataclasses import fields, replace
 from os import PathLike
 from pathlib import Path
 
@@ -10,17 +12,20 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from timm.models import PretrainedCfg
+from timm.utils import reparameterize_model
 from torch import Tensor, nn
 
-from bplat.card import CARD_KEY, Card, SelfTest, safetensors_metadata
+from bplat.card import CARD_KEY, IMPORT_IT, Card, SelfTest, safetensors_metadata
 from bplat.errors import BplatError, first_line
 from bplat.files import write_atomically
 from bplat.images.drawn import drawn_images
+from bplat.model.config import Config
 from bplat.model.pixels import PixelModel
 from bplat.progress import warn
 
 SELF_TEST_IMAGES = 12
 ROUNDING_SHARE = 0.05  # of the logits' range: how far casting the weights to 16 bits may move them
+FOLDED = "folded"  # among a card's arguments: the weights are those of the network with its branches folded
 
 
 def build_model(card: Card, *, pretrained: PretrainedCfg | None = None, **overrides: object) -> nn.Module:
@@ -31,12 +36,23 @@ def build_model(card: Card, *, pretrained: PretrainedCfg | None = None, **overri
     arguments = card.arguments | overrides
     if unsafe := {"checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay", "cache_dir"} & set(arguments):
         raise BplatError(f"a model's arguments may not name files to load: {', '.join(sorted(unsafe))}")
+    is_folded = arguments.pop(FOLDED, False)
     try:
-        return timm.create_model(
+        model = timm.create_model(
             card.architecture, pretrained is not None, pretrained, num_classes=len(card.classes), **arguments
         )
     except (TypeError, ValueError, AssertionError, RuntimeError) as error:
+        unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+        if unknown and unknown[1] in arguments:
+            settings = ", ".join(_settings_of(card.architecture))
+            raise BplatError(f"{card.architecture} has no setting {unknown[1]}: it has {settings}") from error
         raise BplatError(f"cannot build {card.architecture} with {card.arguments}: {first_line(error)}") from error
+    return reparameterize_model(model, inplace=True) if is_folded else model
+
+
+def has_branches(model: nn.Module) -> bool:
+    """Whether it trains with parallel branches or norms that fold into one layer, as MobileOne and RepVGG do."""
+    return any(hasattr(part, way) for part in model.modules() for way in ("fuse", "reparameterize", "switch_to_deploy"))
 
 
 def seal(model: nn.Module, card: Card) -> Card:
@@ -73,7 +89,7 @@ def load_checkpoint(path: str | PathLike[str]) -> tuple[nn.Module, Card]:
 def parse_checkpoint(content: bytes, path: Path) -> tuple[nn.Module, Card]:
     weights, metadata = parse_tensors(content, path)
     if CARD_KEY not in metadata:
-        raise BplatError(f"{path} has no model card: it was not written by bplat train")
+        raise BplatError(f"{path} has no model card: {IMPORT_IT}")
     card = Card.from_json(metadata[CARD_KEY], path)
     rounded = any(tensor.dtype in (torch.bfloat16, torch.float16) for tensor in weights.values())
     if not rounded and _hash(weights) != card.version:
@@ -115,7 +131,17 @@ def parse_tensors(content: bytes, path: Path) -> tuple[dict[str, Tensor], dict[s
     try:
         return load(content), safetensors_metadata(content)
     except SafetensorError as error:
-        raise BplatError(f"{path} is not a readable safetensors checkpoint: {first_line(error)}") from error
+        cause = first_line(error) if content[8:9] == b"{" else IMPORT_IT
+        raise BplatError(f"{path} is not a readable safetensors checkpoint: {cause}") from error
+
+
+def _settings_of(architecture: str) -> list[str]:
+    """The names that `--set model.NAME=VALUE` takes."""
+    model = timm.create_model(architecture)
+    names = [*inspect.signature(type(model)).parameters]
+    if isinstance(getattr(model, "config", None), Config):
+        names = [entry.name for entry in fields(Config)] + names
+    return [name for name in names if name not in ("config", "cfg", "num_classes", "kwargs", "device", "dtype")]
 
 
 def _hash(weights: dict[str, Tensor]) -> str:

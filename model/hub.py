@@ -24,7 +24,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from bplat.card import Card
 from bplat.errors import BplatError, first_line
-from bplat.model.checkpoint import build_model
+from bplat.model.checkpoint import build_model, has_branches
 from bplat.progress import note, short_list, warn
 
 DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"  # Apache 2.0
@@ -38,6 +38,11 @@ class Source:
     architecture: str  # in timm's registry, so that a card never starts a download
     config: PretrainedCfg
     arguments: dict[str, Any] = field(default_factory=dict)
+    stated: dict[str, Any] = field(default_factory=dict)  # `config` without timm's defaults
+
+
+class NotTimmError(BplatError):
+    """A folder or a repository whose configuration is another library's."""
 
 
 def is_default_backbone(architecture: str) -> bool:
@@ -45,6 +50,13 @@ def is_default_backbone(architecture: str) -> bool:
 
 
 def find_source(name: str) -> Source:
+    """What `--arch` names, as a network that takes RGB."""
+    if Path(name).is_file():
+        raise BplatError(f"{name} is a file: bring it in with bplat import, and give the result to --init")
+    return _for_rgb(read_source(name), name)
+
+
+def read_source(name: str) -> Source:
     """`name` is NAME, NAME.TAG, OWNER/NAME on the hub, hf-hub:OWNER/NAME or local-dir:FOLDER.
 
     A name on the hub may end in @REVISION.
@@ -59,26 +71,36 @@ def find_source(name: str) -> Source:
         name = f"local-dir:{name}" if Path(name).is_dir() else f"hf-hub:{name}"
     try:
         place, identifier = parse_model_name(name)
-        with _downloading(identifier):
+        with downloading(identifier):
             read = load_model_config_from_path if place == "local-dir" else load_model_config_from_hf
             config, architecture, arguments = read(identifier)
-    except (ValueError, KeyError, TypeError, OSError, AssertionError) as error:
+    except KeyError as error:
+        raise NotTimmError(
+            f"{name} is not a timm model: it cannot be trained, but bplat import may serve it"
+        ) from error
+    except (ValueError, TypeError, OSError, AssertionError) as error:
         raise BplatError(f"{name} is not a timm model: {first_line(error)}") from error
     _registered(architecture)
     known = {key: value for key, value in config.items() if key in PretrainedCfg.__dataclass_fields__}
     arguments.pop("num_classes", None)  # the card's classes decide that
-    return _for_rgb(Source(architecture, PretrainedCfg(**known), arguments), name)
+    return Source(architecture, PretrainedCfg(**known), arguments, known)
+
+
+def is_timms_own(source: Source) -> bool:
+    """Whether its tag and its number of classes are those of weights in timm's registry."""
+    name = f"{split_model_name_tag(source.architecture)[0]}.{source.config.tag}"
+    return name in timm.list_pretrained() and timm.get_pretrained_cfg(name).num_classes == source.config.num_classes
 
 
 def load_pretrained(source: Source, card: Card, **overrides: object) -> nn.Module:
-    """The model that `card` describes, with the source's weights in all but its classifier."""
+    """`card`'s model, with the source's weights. Another number of classes gets a new classifier."""
     config = source.config
     if not config.has_weights:
         raise BplatError(f"timm has no pretrained weights for {source.architecture}: leave out --pretrained")
     note(f"loading the pretrained weights of {source.architecture}")  # a download, or its retries, can take a minute
     logging.getLogger("timm.models._builder").setLevel(logging.ERROR)  # it would list every key that does not fit
     try:
-        with _downloading(config.hf_hub_id or source.architecture), _all_weights_loaded(source):
+        with downloading(config.hf_hub_id or source.architecture), _all_weights_loaded(source):
             return build_model(card, pretrained=config, **overrides)
     except (OSError, SafetensorError) as error:
         raise BplatError(f"cannot read the weights of {source.architecture}: {first_line(error)}") from error
@@ -94,11 +116,11 @@ def pretrained_backbone(classes: list[str]) -> tuple[nn.Module, Card]:
 
 
 def _for_rgb(source: Source, name: str) -> Source:
-    """timm spreads a grey model's first layer over three channels, which gives a grey picture the same features."""
+    """timm spreads a grey model's first layer over three channels, which gives a grey image the same features."""
     config = source.config
     channels = source.arguments.get("in_chans") or config.input_size[0]
     if channels not in (1, 3):
-        raise BplatError(f"{name} takes {channels} channels, and bplat's pictures have three")
+        raise BplatError(f"{name} takes {channels} channels, and bplat's images have three")
     if len(config.mean) == len(config.std) == 1:
         config = replace(config, mean=tuple(config.mean) * 3, std=tuple(config.std) * 3)
     if len(config.mean) != 3 or len(config.std) != 3:
@@ -113,10 +135,12 @@ def _for_rgb(source: Source, name: str) -> Source:
 def _all_weights_loaded(source: Source) -> Iterator[None]:
     """For a new classifier, timm loads whichever weights fit, even none, and does not return torch's account of it."""
     accounts: list[Any] = []  # each module's hook is handed the same one, for the whole model
+    modules: list[nn.Module] = []
     with ExitStack() as hooks:
 
         def watch(_parent: nn.Module, _name: str, module: nn.Module | None) -> None:
             if module is not None:
+                modules.append(module)
                 hooks.enter_context(module.register_load_state_dict_post_hook(lambda _, keys: accounts.append(keys)))
 
         hooks.enter_context(register_module_module_registration_hook(watch))
@@ -124,14 +148,19 @@ def _all_weights_loaded(source: Source) -> Iterator[None]:
             yield
         finally:  # with as many classes as before, timm fails by itself, but does not say why
             if accounts and source.config.source:  # timm's own registry knows what its files may lack
-                _check_keys(source, *accounts[-1])
+                _check_keys(source, modules, *accounts[-1])
 
 
-def _check_keys(source: Source, missing: list[str], unused: list[str]) -> None:
+def _check_keys(source: Source, modules: list[nn.Module], missing: list[str], unused: list[str]) -> None:
     classifier = source.config.classifier or ()
     heads = tuple(f"{name}." for name in ["head", *([classifier] if isinstance(classifier, str) else classifier)])
     missing = [key for key in missing if not key.startswith(heads) and not key.endswith("num_batches_tracked")]
     if missing:
+        if unused and any(map(has_branches, modules)) and not any(key.endswith(missing[0]) for key in unused):
+            raise BplatError(
+                f"{source.architecture} was saved with its training-time branches folded: "
+                f"give its file of weights to bplat import, with --arch {source.architecture}"
+            )
         instead = f", and has {unused[0]}, which the model lacks: rename its keys" if unused else ""
         raise BplatError(
             f"the file lacks {len(missing)} of {source.architecture}'s weights, such as {missing[0]}{instead}"
@@ -148,14 +177,15 @@ def _registered(name: str) -> Source:
             f"timm knows no architecture called {name!r}" + (f": did you mean {close[0]}?" if close else "")
         )
     try:
-        return Source(name, timm.get_pretrained_cfg(name) or PretrainedCfg())
+        config = timm.get_pretrained_cfg(name) or PretrainedCfg()
+        return Source(name, config, stated=config.to_dict())
     except RuntimeError as error:
         tagged = timm.list_pretrained(f"{architecture}.*")
         raise BplatError(f"{architecture} has no tag {tag!r}: use {short_list([architecture, *tagged])}") from error
 
 
 @contextmanager
-def _downloading(repository: str) -> Iterator[None]:
+def downloading(repository: str) -> Iterator[None]:
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # it logs every retry
     try:
         yield

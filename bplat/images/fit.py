@@ -15,8 +15,8 @@ PADDING = (124, 116, 104)  # the mean colour, which normalises to zero
 
 def to_input(source: bytes | Image.Image, geometry: Geometry) -> NDArray[np.uint8]:
     """uint8 [size, size, 3]."""
-    image = open_image(source, geometry.size) if isinstance(source, bytes) else source
-    return fit(as_seen(image, geometry.size), geometry)
+    image = open_image(source, geometry.needed_side) if isinstance(source, bytes) else source
+    return fit(as_seen(image, geometry.needed_side), geometry)
 
 
 def fit(image: Image.Image, geometry: Geometry) -> NDArray[np.uint8]:
@@ -49,7 +49,7 @@ def _whole_pixel_crop(width: int, height: int, geometry: Geometry) -> Box:
     Half a pixel's difference here changes a tenth of a small ImageNet model's answers.
     """
     size = geometry.size
-    columns = rows = shorter = math.floor(size / geometry.kept_share)
+    columns = rows = shorter = math.floor(size / geometry.kept_share + 1e-9)  # 224 / (224 / 232) is 232
     if geometry.resize == "crop":
         columns, rows = (int(shorter * side / min(width, height)) for side in (width, height))
     whole = round if geometry.rounding == "nearest" else math.floor

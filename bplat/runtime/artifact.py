@@ -7,10 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from bplat.card import CARD_KEY, Card, from_known_keys, safetensors_header
+from bplat.card import CARD_KEY, IMPORT_IT, Card, from_known_keys, safetensors_header
 from bplat.errors import BplatError
 
 Kind = Literal["checkpoint", "onnx", "engine"]
+PYTORCH_SIGNATURES = (b"PK\x03\x04", b"\x80\x02")  # a zip archive, or before torch 1.6 a pickle
 REBUILD = "rebuild it on this machine with bplat engine --onnx FILE.onnx"
 
 
@@ -44,12 +45,14 @@ def read_artifact(path: Path) -> Artifact:
     content = path.read_bytes()
     if path.suffix in (".engine", ".plan"):
         return _engine(path, content)
+    if content.startswith(PYTORCH_SIGNATURES):
+        raise BplatError(f"{path} is a PyTorch file, with no model card: {IMPORT_IT}")
     try:
         artifact = _checkpoint(path, content) if content[8:10] == b'{"' else _onnx(path, content)
     except ValueError as error:
         raise BplatError(f"{path} is damaged, or is not a checkpoint, an ONNX file or an engine") from error
     if artifact is None:
-        raise BplatError(f"{path} has no model card: it is damaged, or was not written by bplat train or bplat export")
+        raise BplatError(f"{path} has no model card: {IMPORT_IT}")
     return artifact
 
 
