@@ -1,4 +1,4 @@
-"""Pictures inside a page or a JSON reply."""
+"""Images inside a page or a JSON reply."""
 
 import base64
 import io

@@ -1,7 +1,6 @@
 """Any ordinary image file as a person sees it: upright, 8-bit sRGB, transparency laid on white."""
 
 import io
-from contextlib import suppress
 from typing import Any
 
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -11,9 +10,10 @@ from bplat.images import gif, jpeg, netpbm, png, tiff
 from bplat.images.colour import in_srgb, on_white
 from bplat.images.depth import eight_bit
 from bplat.images.formats import accepted_formats, decoding_error, raise_if_system_error, unopened_error
+from bplat.images.header import Header, attach, header_of
 from bplat.images.memory import memory_needed
 
-__all__ = ["MAX_PIXELS", "as_seen", "memory_needed", "open_image"]
+__all__ = ["MAX_PIXELS", "as_seen", "header_of", "memory_needed", "open_image"]
 
 MAX_PIXELS = 120_000_000
 MAX_SIDE = 65_535  # as in JPEG. The time and memory that resizing takes grow with the sides, whatever the area.
@@ -39,7 +39,7 @@ def open_image(data: bytes, size: int, max_pixels: int = MAX_PIXELS) -> Image.Im
     if data.startswith(gif.SIGNATURE):
         data = gif.without_disposal(data)
     try:
-        image = _open(data)
+        image = Image.open(io.BytesIO(data), formats=accepted_formats())
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise _too_large(max_pixels) from None
     except UnidentifiedImageError:
@@ -52,15 +52,14 @@ def open_image(data: bytes, size: int, max_pixels: int = MAX_PIXELS) -> Image.Im
         raise _too_large(max_pixels)
     if max(width, height) > MAX_SIDE:
         raise ImageTooLargeError(f"the image is {width} x {height}, past the limit of {MAX_SIDE:,} pixels a side")
-    image.info.update(
-        stored_size=image.size,
+    scans = jpeg.prepare(image, data, 2 * size) if image.format in jpeg.FORMATS else None
+    attach(image, Header((width, height), size, len(data), metadata_bytes, scans))
+    image.info.update(  # TODO: remove once every caller uses header_of
+        stored_size=(width, height),
         stored_pixels=width * height,
-        needed_side=size,
-        file_bytes=len(data),
         metadata_bytes=metadata_bytes,
+        unterminated=bool(scans and scans.unterminated),
     )
-    if image.format in jpeg.FORMATS:
-        jpeg.prepare(image, data, 2 * size)
     return image
 
 
@@ -81,13 +80,6 @@ def as_seen(image: Image.Image, size: int) -> Image.Image:
         raise decoding_error(error) from error
 
 
-def _open(data: bytes) -> Image.Image:
-    if data.startswith(jpeg.SIGNATURE):
-        with suppress(SyntaxError):
-            return jpeg.PlainJpeg(io.BytesIO(data))
-    return Image.open(io.BytesIO(data), formats=accepted_formats())
-
-
 def _load(image: Any) -> Image.Image:
     image.load()
     return image
@@ -102,6 +94,6 @@ def _orientation(image: Image.Image) -> int:
         return 1
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception as error:  # viewers show a picture whose EXIF block is damaged
+    except Exception as error:  # viewers show an image whose EXIF block is damaged
         raise_if_system_error(error)
         return 1

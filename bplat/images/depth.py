@@ -10,7 +10,7 @@ from bplat.images import netpbm, tiff
 
 USUAL_WHITES = (1.0, 255.0, 65535.0)  # 32-bit files state no range
 OVERSHOOT = 1.25  # sharpening and resampling leave values this far past white
-OUTLIERS = 0.01  # the share of a picture's values that may lie anywhere above white
+OUTLIERS = 0.01  # the share of an image's values that may lie anywhere above white
 VALUES_SAMPLED = 2**18
 
 
@@ -55,7 +55,7 @@ def _scaled_grey(image: Image.Image, clear: int | None) -> Image.Image:
 
 
 def _likely_white(values: NDArray[Any]) -> float:
-    """The smallest usual range that holds the picture. A few stray values must not darken all the others."""
+    """The smallest usual range that holds the image. A few stray values must not darken all the others."""
     lit = values[(values > 0) & (values < np.inf)]
     if not lit.size:
         return 1.0

@@ -51,7 +51,7 @@ def unopened_error(data: bytes) -> ImageError:
 
 
 def raise_if_system_error(error: Exception) -> None:
-    """A lack of memory, descriptors or a module is this process's failure, and says nothing of the picture."""
+    """A lack of memory, descriptors or a module is this process's failure, not the image's."""
     from_the_system = isinstance(error, OSError) and isinstance(error.errno, int)  # Pillow's own have no number
     if from_the_system or isinstance(error, MemoryError | ImportError):
         raise error

@@ -5,12 +5,12 @@ At an end marker, libjpeg paints what is missing grey, with a warning that Pillo
 
 import io
 import re
-import struct
 from typing import Any
 
-from PIL import Image, ImageFile, JpegImagePlugin
+from PIL import Image
 
 from bplat.errors import ImageError
+from bplat.images.header import Header, Scans, has_header, header_of
 
 FORMATS = ("JPEG", "MPO")  # an iPhone's JPEG is an MPO
 SIGNATURE = b"\xff\xd8\xff"
@@ -22,59 +22,30 @@ HUFFMAN_FRAMES = (0xC0, 0xC1)  # with one pass over each channel. An arithmetic 
 # The 64 bits that libjpeg may read ahead. Being all ones they are no code, and stand in for two blocks at most.
 READ_AHEAD = b"\xff\x00" * 8
 FILLERS = (b"\x00" * 32, b"\xb6\x6d\xdb\x55" * 8)  # two continuations of a file, which decode differently
-BASELINE_FRAME = 0xC0
-PLAIN_MARKERS = {0xC4, 0xDB, 0xDD, 0xE0, 0xFE}  # the two kinds of table, the restart interval, JFIF, a comment
-MAX_PLAIN_SEGMENTS = 16
 
 
-class PlainJpeg(JpegImagePlugin.JpegImageFile):
-    """A baseline colour JPEG with no metadata, as most programs write. Any other file raises SyntaxError.
-
-    Pillow unpacks every table in Python, though only libjpeg uses them. For a small file that is worth skipping.
-    """
-
-    def _open(self) -> None:
-        data, at = self.fp.getvalue(), 2  # type: ignore[union-attr]
-        for _ in range(MAX_PLAIN_SEGMENTS):
-            prefix, marker, length = struct.unpack_from(">BBH", data, at)
-            if prefix != 0xFF or at + 2 + length > len(data):
-                break
-            if marker == BASELINE_FRAME:
-                bits, height, width, self.layers = struct.unpack_from(">BHHB", data, at + 4)
-                if (bits, self.layers) != (8, 3):
-                    break
-                self._size, self._mode = (width, height), "RGB"
-            elif marker == START_OF_SCAN[1]:
-                self.fp.seek(at + 2 + length)  # type: ignore[union-attr]
-                self.tile = [ImageFile._Tile("jpeg", (0, 0, *self.size), 0, ("RGB", ""))]
-                return
-            elif marker not in PLAIN_MARKERS:
-                break
-            at += 2 + length
-        raise SyntaxError("not a plain JPEG")
-
-
-def prepare(image: Any, data: bytes, side: int) -> None:
-    """Note what decoding will take, and choose the smallest scale that leaves `side` pixels each way."""
+def prepare(image: Any, data: bytes, side: int) -> Scans:
+    """Choose the smallest scale that leaves `side` pixels each way, and find out what decoding will take."""
     # Pillow stops reading just after the first scan's header, whose length gives the number of its channels.
     first_scan = image.fp.tell() - 8 - 2 * image.layers
     has_every_channel = data[first_scan : first_scan + 2] == START_OF_SCAN
-    single_scan = image.info["single_scan"] = has_every_channel and not image.info.get("progressive")
+    single_scan = has_every_channel and not image.info.get("progressive")
     # Another image or a video may follow the end marker. It must not be searched for scans.
-    end = image.info["end"] = (data.rfind if single_scan else data.find)(END_OF_IMAGE, first_scan)
-    image.info["unterminated"] = end < 0 or not (single_scan or _has_every_scan(data, first_scan, end, image.layers))
+    end = (data.rfind if single_scan else data.find)(END_OF_IMAGE, first_scan)
+    unterminated = end < 0 or not (single_scan or _has_every_scan(data, first_scan, end, image.layers))
     image.decodermaxblock = len(data) + len(READ_AHEAD)  # in one call, not one for each 64 kB
     image.draft(None, (side, side))
+    return Scans(single_scan, end, unterminated)
 
 
 def load(image: Any) -> Image.Image:
-    if image.tile and "end" in image.info:  # it comes from `prepare`, and is not yet decoded
+    if image.tile and has_header(image) and (scans := header_of(image).scans):  # opened by us, and not yet decoded
         data = image.fp.getvalue()
-        if image.info["unterminated"]:
-            image.fp = io.BytesIO(_completed(image, data))
-        elif image.info["single_scan"] and _frame_header(data)[1] in HUFFMAN_FRAMES:
+        if scans.unterminated:
+            image.fp = io.BytesIO(_completed(image, data, header_of(image), scans))
+        elif scans.single and _frame_header(data)[1] in HUFFMAN_FRAMES:
             # Without its end marker, a scan that is cut short runs out of data, which Pillow does report.
-            image.fp = io.BytesIO(b"".join([memoryview(data)[: image.info["end"]], READ_AHEAD]))
+            image.fp = io.BytesIO(b"".join([memoryview(data)[: scans.end], READ_AHEAD]))
     image.load()
     return image
 
@@ -97,21 +68,21 @@ def _frame_header(data: bytes) -> bytes:
     return bytes(10)
 
 
-def _completed(image: Any, data: bytes) -> bytes:
+def _completed(image: Any, data: bytes, header: Header, scans: Scans) -> bytes:
     """The file in a form that libjpeg finishes, provided that no part of the image is missing.
 
     It is decoded with two different continuations: only a whole image looks the same with both.
     """
-    single_scan, first_scan = image.info["single_scan"], data.rfind(START_OF_SCAN, 0, image.fp.tell())
-    if image.info["end"] >= 0:  # an encoder is free to leave out the last scans, but not to stop within one
-        data = data[: image.info["end"]]
+    single_scan, first_scan = scans.single, data.rfind(START_OF_SCAN, 0, image.fp.tell())
+    if scans.end >= 0:  # an encoder is free to leave out the last scans, but not to stop within one
+        data = data[: scans.end]
     elif not single_scan and not _has_every_scan(data, first_scan, len(data), image.layers):
         raise ImageError("the image is truncated or damaged: its last scans are missing")
     # One scan is finished when its last row is, and without a marker libjpeg cannot skip the rows that are missing.
     ending = b"" if single_scan else END_OF_IMAGE
     completions = [data.removesuffix(b"\xff") + filler + ending for filler in FILLERS]
     # The later scans hold only detail, which does not show at a reduced scale.
-    side = 2 * image.info["needed_side"] if single_scan else max(image.info["stored_size"])
+    side = 2 * header.needed_side if single_scan else max(header.stored_size)
     if _histogram(completions[0], side) != _histogram(completions[1], side):
         raise ImageError("the image is truncated or damaged: its end is missing")
     return completions[0]

@@ -51,7 +51,7 @@ def is_white_zero(image: Any) -> bool:
 
 
 def buffer_bytes(image: Any) -> int:
-    """What libtiff unpacks at once: one strip, or one tile, which may be far larger than the picture."""
+    """What libtiff unpacks at once: one strip, or one tile, which may be far larger than the image."""
     directory, (width, height) = image.tag_v2, image.size
     tile = [directory.get(tag) for tag in (tags.TILEWIDTH, tags.TILELENGTH)]
     pixels = tile[0] * tile[1] if all(isinstance(side, int) for side in tile) else width * height

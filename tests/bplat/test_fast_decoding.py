@@ -1,6 +1,5 @@
 """The short cuts in decoding give exactly what Pillow gives."""
 
-import io
 import subprocess
 import sys
 
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageCms
+from PIL import Image
 
 from bplat.card import Geometry
 from bplat.errors import ImageError
@@ -16,7 +15,6 @@ from bplat.images import resize
 from bplat.images.decode import as_seen, open_image
 from bplat.images.drawn import drawn_images
 from bplat.images.fit import PADDING, field_of_view, fit, to_input
-from bplat.images.jpeg import PlainJpeg
 from tests.pictures import encode
 
 PICTURE = drawn_images([1], 150)[0][:, :131]
@@ -51,26 +49,6 @@ def test_padding_surrounds_pillows_pixels():
     image, expected = Image.fromarray(PICTURE), Image.new("RGB", (32, 32), PADDING)
     expected.paste(image.resize((28, 32), Image.Resampling.BICUBIC), (2, 0))
     assert np.array_equal(fit(image, Geometry(32, "pad")), expected)
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"subsampling": 0}, {"optimize": True}, {"comment": "a cat"}, {"restart_marker_rows": 1}]
-)
-@pytest.mark.parametrize("size", [8, 32, 100])
-def test_a_plain_jpeg_is_what_pillow_opens(options, size):
-    data = encode(PICTURE, "JPEG", **options)
-    ours, pillows = open_image(data, size), Image.open(io.BytesIO(data))
-    pillows.draft(None, (2 * size, 2 * size))
-    assert isinstance(ours, PlainJpeg)
-    assert np.array_equal(ours, pillows)
-
-
-def test_a_jpeg_with_anything_that_bears_on_its_look_is_left_to_pillow():
-    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    kinds = [{"exif": Image.Exif().tobytes()}, {"xmp": b"<x/>"}, {"icc_profile": profile}, {"progressive": True}]
-    files = [encode(PICTURE, "JPEG", **options) for options in kinds]
-    files += [encode(Image.fromarray(PICTURE).convert(mode), "JPEG") for mode in ("L", "CMYK")]
-    assert not any(isinstance(open_image(data, 32), PlainJpeg) for data in files)
 
 
 @quick
