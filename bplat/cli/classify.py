@@ -9,9 +9,11 @@ from typer import Argument, Option
 from bplat.cli.options import Backend, Device, Model, Threads
 from bplat.errors import BplatError
 
+PATHS_HELP = "Folders are walked to any depth. - reads paths from standard input, one a line."
+
 
 def classify(
-    paths: Annotated[list[Path], Argument(metavar="IMAGE|FOLDER...", help="Folders are walked to any depth.")],
+    paths: Annotated[list[Path], Argument(metavar="IMAGE|FOLDER...", help=PATHS_HELP)],
     model: Model = None,
     top_k: Annotated[int, Option(min=1, help="How many classes to give.")] = 5,
     min_score: Annotated[float, Option(min=0, max=1, help="Leave out classes that score less.")] = 0.0,
@@ -21,14 +23,15 @@ def classify(
     threads: Threads = None,
 ) -> None:
     """Classify images. A bad file gets an error row, the rest go on, and the exit status is then 1."""
-    from bplat.cli.rows import classify_files, files_under, writer
+    from bplat.cli.rows import STANDARD_INPUT, classify_files, files_under, writer
     from bplat.progress import console, track
     from bplat.runtime.loaded import load_model
 
-    total = sum(1 for _ in files_under(paths))
-    if not total:
+    # Standard input can be read only once, and may never end, so its files are not counted first.
+    total = None if STANDARD_INPUT in paths else sum(1 for _ in files_under(paths))
+    if total == 0:
         raise BplatError(f"no images under {', '.join(map(str, paths))}")
-    loaded, failures = load_model(model, backend, device, threads), 0
+    loaded, done, failures = load_model(model, backend, device, threads), 0, 0
     write = writer(format, min(top_k, len(loaded.card.classes)))
     answers = classify_files(
         lambda images: loaded.predictions(loaded.run(images), top_k, min_score), loaded.card, files_under(paths)
@@ -36,6 +39,7 @@ def classify(
     # Rows on the same terminal are their own progress.
     for file, answer in track(answers, "classifying", total, hidden=console.is_terminal and sys.stdout.isatty()):
         write(file, answer)
+        done += 1
         failures += isinstance(answer, str)
     if failures:
-        raise BplatError(f"{failures} of {total} files could not be read")
+        raise BplatError(f"{failures} of {done} files could not be read")

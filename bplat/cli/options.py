@@ -37,7 +37,7 @@ Group = Annotated[
     str | None,
     Option(
         metavar="COLUMN|PATTERN",
-        help="What pictures of one part, patient or video share: a column, or a regular expression's first capture "
+        help="What images of one part, patient or video share: a column, or a regular expression's first capture "
         "in the path.",
         show_default="a table's group column",
     ),

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -12,17 +13,29 @@ from numpy.typing import NDArray
 
 from bplat.card import Card
 from bplat.data.files import Folder
-from bplat.errors import ImageError
+from bplat.errors import BplatError, ImageError
 from bplat.images.fit import to_input
 from bplat.parallel import batched, map_ahead
 from bplat.progress import printable
 from bplat.runtime.predictions import Predictions
 from bplat.spreadsheet import to_cell
 
+STANDARD_INPUT = Path("-")
+
 
 def files_under(paths: Iterable[Path]) -> Iterator[str]:
     for path in paths:
-        yield from Folder(path).images() if path.is_dir() else [str(path)]
+        for name in _lines_of_input() if path == STANDARD_INPUT else [str(path)]:
+            yield from Folder(Path(name)).images() if os.path.isdir(name) else [name]  # noqa: PTH112 - as in `read`
+
+
+def _lines_of_input() -> Iterator[str]:
+    """As bytes, since a file's name need not be text in this locale."""
+    lines = (os.fsdecode(line.rstrip(b"\r\n")).removeprefix("\ufeff") for line in sys.stdin.buffer)
+    for line in filter(None, lines):
+        if "\0" in line:
+            raise BplatError("standard input must hold paths, one a line, and not an image or find's -print0")
+        yield line
 
 
 def classify_files(
