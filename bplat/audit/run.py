@@ -23,10 +23,10 @@ from bplat.progress import short_list, warn
 
 
 @dataclass(frozen=True)
-class Picture:
+class AuditedImage:
     sample: Sample
     split: str
-    row: int  # its place among all the pictures, and in the corrected table
+    row: int  # its place among all the images, and in the corrected table
 
     @property
     def file(self) -> str:
@@ -36,7 +36,7 @@ class Picture:
 
 @dataclass(frozen=True)
 class Suspect:
-    picture: Picture
+    image: AuditedImage
     suggested: str
     score: float  # from 0.5 to 1: the probability of the suggested class as against the label
 
@@ -52,25 +52,25 @@ class Size:
 class Copies:
     """A group of near-duplicates."""
 
-    sizes: dict[Picture, Size]
-    best: Picture  # the one to keep
+    sizes: dict[AuditedImage, Size]
+    best: AuditedImage  # the one to keep
 
     @property
     def crosses_splits(self) -> bool:
-        return len({picture.split for picture in self.sizes}) > 1
+        return len({image.split for image in self.sizes}) > 1
 
     @property
     def crosses_labels(self) -> bool:
-        return len({picture.sample.label for picture in self.sizes}) > 1
+        return len({image.sample.label for image in self.sizes}) > 1
 
 
 @dataclass(frozen=True)
 class Audit:
     dataset: Dataset  # of the images that could be read
     network: str
-    pictures: list[Picture]
+    images: list[AuditedImage]
     suspects: list[Suspect]  # the likeliest to be wrong first
-    unjudged: list[Picture]
+    unjudged: list[AuditedImage]
     separation: Separation | None
     shuffled_suspects: int
     duplicates: list[Copies]  # those that cross splits or labels first
@@ -94,7 +94,7 @@ class Audit:
 
     def findings(self) -> list[str]:
         sentences = []
-        if judged := len(self.pictures) - len(self.unjudged):
+        if judged := len(self.images) - len(self.unjudged):
             sentences.append(f"Of {judged:,} images, {len(self.suspects):,} may have the wrong label.")
         if self.unjudged:
             count = f"{len(self.unjudged):,} of the labels" if judged else "The labels"
@@ -110,19 +110,19 @@ class Audit:
         return " ".join([self.caution(), *self.findings()]).strip()
 
     def why_unjudged(self) -> str:
-        if len({picture.sample.label for picture in self.pictures}) == 1:
+        if len({image.sample.label for image in self.images}) == 1:
             return "there is only one class"
-        classes = short_list(ordered(picture.sample.label for picture in self.unjudged))
+        classes = short_list(ordered(image.sample.label for image in self.unjudged))
         return f"that takes unrelated pictures of the same class and of another (see {classes})"
 
     def as_dict(self) -> dict[str, Any]:
         suspects = [
             {
-                "file": suspect.picture.file,
-                "label": suspect.picture.sample.label,
+                "file": suspect.image.file,
+                "label": suspect.image.sample.label,
                 "suggested": suspect.suggested,
                 "score": round(suspect.score, 6),
-                "split": suspect.picture.split,
+                "split": suspect.image.split,
             }
             for suspect in self.suspects
         ]
@@ -130,12 +130,12 @@ class Audit:
             "verdict": self.verdict(),
             "separation": self.separation,
             "suspects": suspects,
-            "duplicates": [[picture.file for picture in group.sizes] for group in self.duplicates],
+            "duplicates": [[image.file for image in group.sizes] for group in self.duplicates],
             "keep": [group.best.file for group in self.duplicates],
-            "unjudged": [picture.file for picture in self.unjudged],
+            "unjudged": [image.file for image in self.unjudged],
             "skipped_files": self.dataset.skipped,
             "warnings": self.dataset.warnings,
-            "images": len(self.pictures),
+            "images": len(self.images),
             "features": self.network,
         }
 
@@ -149,8 +149,8 @@ def audit_dataset(
         for line in dataset.warnings[len(listed.warnings) :]:
             warn(line)
         found = [(sample, split) for split, samples in dataset.splits.items() for sample in samples]
-        pictures = [Picture(sample, split, row) for row, (sample, split) in enumerate(found)]
-        samples = [picture.sample for picture in pictures]
+        images = [AuditedImage(sample, split, row) for row, (sample, split) in enumerate(found)]
+        samples = [image.sample for image in images]
         features = network.features(samples)
     classes = ordered(sample.label for sample in samples)
     indices = {name: index for index, name in enumerate(classes)}
@@ -159,39 +159,39 @@ def audit_dataset(
     copies = duplicate_groups(np.stack(thumbnails))
     verdicts = judge_labels(features, labels, joined(copies, [sample.group for sample in samples]))
     doubted = np.flatnonzero(verdicts.scores > 0.5).tolist()
-    suspects = [Suspect(pictures[i], classes[verdicts.rivals[i]], float(verdicts.scores[i])) for i in doubted]
+    suspects = [Suspect(images[i], classes[verdicts.rivals[i]], float(verdicts.scores[i])) for i in doubted]
     return Audit(
         dataset=dataset,
         network=network.name,
-        pictures=pictures,
+        images=images,
         suspects=sorted(suspects, key=lambda suspect: -suspect.score),
-        unjudged=[pictures[i] for i in np.flatnonzero(np.isnan(verdicts.scores))],
+        unjudged=[images[i] for i in np.flatnonzero(np.isnan(verdicts.scores))],
         separation=verdicts.separation,
         shuffled_suspects=verdicts.shuffled_suspects,
-        duplicates=_duplicates(pictures, copies.tolist(), set(doubted)),
+        duplicates=_duplicates(images, copies.tolist(), set(doubted)),
     )
 
 
-def _duplicates(pictures: list[Picture], groups: list[int], doubted_rows: set[int]) -> list[Copies]:
+def _duplicates(images: list[AuditedImage], groups: list[int], doubted_rows: set[int]) -> list[Copies]:
     members = defaultdict(list)
-    for picture, group in zip(pictures, groups, strict=True):
-        members[group].append(picture)
+    for image, group in zip(images, groups, strict=True):
+        members[group].append(image)
     repeated = [group for group in members.values() if len(group) > 1]
     found = map_ahead(lambda group: _copies(group, doubted_rows), repeated)
     return sorted(found, key=lambda group: (group.crosses_splits, group.crosses_labels, len(group.sizes)), reverse=True)
 
 
-def _copies(pictures: list[Picture], doubted_rows: set[int]) -> Copies:
+def _copies(images: list[AuditedImage], doubted_rows: set[int]) -> Copies:
     """Keep the largest whose label is not in doubt. Of equals, one that is scored, so that scores stay comparable."""
-    sizes = {picture: _size(picture.sample) for picture in pictures}
-    trusted = {picture.sample.label for picture in pictures if picture.row not in doubted_rows}
+    sizes = {image: _size(image.sample) for image in images}
+    trusted = {image.sample.label for image in images if image.row not in doubted_rows}
 
-    def merit(picture: Picture) -> tuple[int, ...]:
-        size, sample = sizes[picture], picture.sample
+    def merit(image: AuditedImage) -> tuple[int, ...]:
+        size, sample = sizes[image], image.sample
         pixels, is_original = size.width * size.height, not re.search(r"copy|\(\d+\)", sample.name.lower())
-        return sample.label in trusted, pixels, size.file_bytes, picture.split != "train", is_original
+        return sample.label in trusted, pixels, size.file_bytes, image.split != "train", is_original
 
-    return Copies(sizes, max(pictures, key=merit))
+    return Copies(sizes, max(images, key=merit))
 
 
 def _size(sample: Sample) -> Size:

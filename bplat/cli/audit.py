@@ -30,19 +30,20 @@ def audit(
     threads: Threads = None,
 ) -> None:
     """Find probably wrong labels and near-duplicates, on a page that writes a corrected table. No data is changed."""
-    from bplat.audit.page import check_destination, page
+    from bplat.audit.page import page
     from bplat.audit.run import audit_dataset
     from bplat.data.reading import Reading
     from bplat.data.sources import open_dataset
-    from bplat.files import write_atomically
+    from bplat.files import AUDIT, check_output, write_atomically
 
     if out := out or (None if as_json else DEFAULT_PAGE):
-        check_destination(out)
+        check_output(out, AUDIT)
     reading = Reading(label_column, path_column, exclude, layout, group)
     result = audit_dataset(open_dataset(data, reading), model, device=device, threads=threads)
     if as_json:
         print(json.dumps(result.as_dict()))
     if out:
-        write_atomically(out, page(result, [data, *reading.flags()]))
+        replaced = out.read_text("utf-8", "replace") if out.is_file() else ""
+        write_atomically(out, page(result, [data, *reading.flags()], replaced))
         say = note if as_json else print
         say(printable(f"{result.verdict()} See {out}"))

@@ -1,4 +1,5 @@
 import csv
+import hashlib
 import json
 import shlex
 import shutil
@@ -67,7 +68,7 @@ def test_classes_that_overlap_are_told_from_labels_that_are_wrong(classes):
     assert judge_labels(features, random.permutation(labels), alone).separation == "none"
 
 
-def test_edited_copies_are_grouped_and_different_pictures_are_not():
+def test_edited_copies_are_grouped_and_different_images_are_not():
     with Image.open(CAT) as photo:
         width, height = photo.size
         edits = [
@@ -144,7 +145,7 @@ def test_what_could_not_be_read_or_judged_is_listed(counts, flags, unjudged, cli
 
 def test_the_page_replaces_only_another_audit(faulty, cli):
     Path("audit.html").write_text("<title>A run's report</title>")
-    assert "audit.html exists, and is not an audit" in cli("audit", "--data", faulty, *QUICK).err
+    assert "it exists, and is not an audit" in cli("audit", "--data", faulty, *QUICK).err
     assert [cli("audit", "--data", faulty, "--out", "a.html", *QUICK).code for _ in range(2)] == [0, 0]
 
 
@@ -160,36 +161,50 @@ def test_for_parquet_the_page_gives_commands_that_lead_to_one_with_choices(cli, 
     expect(page.locator("main")).to_contain_text("all 20 readable images")
 
 
+def open_audit(cli, page, data):
+    assert cli("audit", "--data", data, *QUICK).code == 0
+    page.goto(Path("audit.html").absolute().as_uri())
+
+
+def figure(page, name):
+    return page.locator("figure", has_text=name).last
+
+
+def download(page):
+    """The corrected table's path, and its rows."""
+    with page.expect_download() as started:
+        page.locator("#download").click()
+    started.value.save_as(table := Path("downloads", started.value.suggested_filename))
+    with table.open(encoding="utf-8-sig") as file:
+        return table, list(csv.DictReader(file))
+
+
+def corrected_labels(page):
+    return {Path(row["path"]).name: row["label"] for row in download(page)[1]}
+
+
 def test_choices_survive_a_reload_and_give_a_table_that_trains(faulty, cli, page, monkeypatch):
     for split in ("train", "test"):
         Path(f"data/{split}/green").rename(f'data/{split}/=grün, "<!--<script>')
     with Image.open(CAT) as photo:
         photo.save("data/train/red/large.jpg")
         photo.reduce(2).save("data/train/red/half.jpg")
-    cli("audit", "--data", faulty, *QUICK)
-    page.goto(Path("audit.html").absolute().as_uri())
+    open_audit(cli, page, faulty)
 
-    def figure(name):
-        return page.locator("figure", has_text=name).last
-
-    figure("blue/<b>.png").get_by_label("Relabel as red").check()
-    expect(figure("large.jpg")).to_contain_text("suggested")
-    figure("large.jpg").get_by_title("Enlarge").click()
+    figure(page, "blue/<b>.png").get_by_label("Relabel as red").check()
+    expect(figure(page, "large.jpg")).to_contain_text("suggested")
+    figure(page, "large.jpg").get_by_title("Enlarge").click()
     with Image.open(CAT) as photo:  # the file itself, which has more detail than the page holds
-        expect(page.locator("dialog img")).to_have_js_property("naturalWidth", photo.width)
+        expect(page.locator("dialog > img")).to_have_js_property("naturalWidth", photo.width)
     page.locator("dialog select").select_option(label='=grün, "<!--<script>')
     page.get_by_role("button", name="Close").click()
     page.locator("section", has_text="half.jpg").get_by_role("button", name="Keep the suggested one").click()
-    figure("copy.png").get_by_label("Drop").check()
+    figure(page, "copy.png").get_by_label("Drop").check()
 
     page.reload()
     expect(page.locator("#tally")).to_have_text("2 relabelled, 2 dropped")
-    expect(figure("half.jpg").get_by_label("Drop")).to_be_checked()
-    with page.expect_download() as started:
-        page.locator("#download").click()
-    started.value.save_as(table := Path("downloads", started.value.suggested_filename))
-    with table.open(encoding="utf-8-sig") as file:
-        rows = list(csv.DictReader(file))
+    expect(figure(page, "half.jpg").get_by_label("Drop")).to_be_checked()
+    _, rows = download(page)
     labels = {Path(row["path"]).name: row["label"] for row in rows}
     assert (labels["<b>.png"], labels["large.jpg"]) == ("red", "'=grün, \"<!--<script>")
     assert len(rows) == 43 and not {"half.jpg", "copy.png", "broken.png"} & set(labels)
@@ -199,3 +214,86 @@ def test_choices_survive_a_reload_and_give_a_table_that_trains(faulty, cli, page
     outcome = cli(*command[1:], "--out", "run", "--epochs", 1, "--img-size", 16, *TINY)
     assert outcome.code == 0 and "images listed: 37 train, 6 test" in outcome.err
     assert card("run").classes == ['=grün, "<!--<script>', "blue", "red"]
+
+
+def test_the_button_for_every_group_undoes_no_choice_and_can_itself_be_undone(faulty, cli, page):
+    for number in (2, 3, 4):
+        Path(f"data/train/blue/{number}.png").rename(f"data/train/blue/original{number}.png")
+        shutil.copy(f"data/train/blue/original{number}.png", f"data/train/blue/copy{number}.png")
+    open_audit(cli, page, faulty)
+    figure(page, "original2.png").get_by_label("Drop").check()
+    figure(page, "copy3.png").get_by_text("Another class").click()
+    page.locator("dialog select").select_option("red")
+    page.keyboard.press("Escape")
+    page.locator("#keep-best").click()
+    expect(page.locator("#left")).to_contain_text("chose otherwise in them: 2.")
+    kept = {name: label for name, label in corrected_labels(page).items() if name[-5] in "234" and len(name) > 6}
+    assert kept == {"copy2.png": "blue", "original3.png": "blue", "copy3.png": "red", "original4.png": "blue"}
+
+    page.get_by_role("button", name="Undo").click()
+    expect(page.locator("#tally")).to_have_text("1 relabelled, 1 dropped")
+    for button in ("Keep the suggested one", "Keep all"):
+        page.locator("section", has_text="copy3.png").get_by_role("button", name=button).click()
+    assert corrected_labels(page)["copy3.png"] == "red"
+
+
+def test_choices_follow_their_files_into_later_audits_and_each_round_has_its_own_name(faulty, cli, page):
+    open_audit(cli, page, faulty)
+    figure(page, "blue/<b>.png").get_by_label("Relabel as red").check()
+    figure(page, "copy.png").get_by_label("Drop").check()
+    write_classes(Path("data/train"), {"amber": 1})  # which moves every row, and every class's number
+    Path("data/train/green/1.png").unlink()  # so that its copy is no longer shown
+    open_audit(cli, page, faulty)
+    expect(figure(page, "blue/<b>.png").get_by_label("Relabel as red")).to_be_checked()
+    expect(page.locator("#earlier li")).to_contain_text("copy.png: dropped")
+    labels = corrected_labels(page)
+    assert labels["<b>.png"] == "red" and "copy.png" not in labels
+    page.get_by_role("button", name="Take back").click()
+    expect(page.locator("#tally")).to_have_text("1 relabelled, 0 dropped")
+
+    table, _ = download(page)
+    for name in ("data-corrected-2.csv", "data-corrected-3.csv"):
+        open_audit(cli, page, table)
+        expect(page.locator("#tally")).to_have_text("0 relabelled, 0 dropped")
+        table, _ = download(page)
+        assert table.name == name and name in page.locator(".command").inner_text()
+
+
+@pytest.mark.parametrize("data_changed", [False, True])
+def test_choices_that_release_0_3_0_stored_are_kept(faulty, cli, page, data_changed):
+    files = sorted(Path("data/train").glob("*/[!b]*")) + sorted(Path("data/test").glob("*/*"))
+    rows = [[str(file.absolute()), file.parent.name, file.parts[1], ""] for file in files]
+    key = "bplat audit " + hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:16]
+    names = [file.name for file in files]
+    Path("empty.html").touch()
+    page.goto(Path("empty.html").absolute().as_uri())
+    stored = {names.index("<b>.png"): "2", names.index("copy.png"): "drop"}
+    page.evaluate("([key, value]) => localStorage.setItem(key, value)", [key, json.dumps(stored)])
+    if data_changed:  # and the old page is replaced twice before anyone looks
+        table = {"key": key, "rows": rows, "classes": [{"name": c, "cell": c} for c in ("blue", "green", "red")]}
+        script = '<script type="application/json" id="table">' + json.dumps(table).replace("<", "\\u003c")
+        Path("audit.html").write_text(f"<title>Audit of data</title>{script}</script>")
+        write_classes(Path("data/train"), {"amber": 1})
+        cli("audit", "--data", faulty, *QUICK)
+    open_audit(cli, page, faulty)
+    expect(figure(page, "blue/<b>.png").get_by_label("Relabel as red")).to_be_checked()
+    expect(page.locator("#tally")).to_have_text("1 relabelled, 1 dropped")
+    figure(page, "copy.png").get_by_label("Keep").check()
+    page.reload()
+    expect(page.locator("#tally")).to_have_text("1 relabelled, 0 dropped")
+
+
+def test_the_enlarged_view_goes_through_the_images_with_the_choices_at_hand(faulty, cli, page):
+    open_audit(cli, page, faulty)
+    names, dialog = page.locator("figure small").all_inner_texts(), page.locator("dialog")
+    page.get_by_title("Enlarge").first.click()
+    expect(dialog.get_by_role("button", name="Previous")).to_be_disabled()
+    dialog.get_by_label("Relabel as red").check()
+    page.keyboard.press("ArrowRight")
+    expect(dialog.locator("small")).to_have_text(names[1])
+    expect(dialog.get_by_label("Keep")).to_be_checked()
+    dialog.get_by_role("button", name="Next").click()
+    expect(dialog).to_contain_text(f"3 of {len(names)}")
+    dialog.get_by_role("button", name="Previous").click()
+    expect(dialog.locator("small")).to_have_text(names[1])
+    expect(page.locator("#tally")).to_have_text("1 relabelled, 0 dropped")

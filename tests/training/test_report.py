@@ -3,11 +3,13 @@
 import csv
 import json
 import shlex
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
 from bplat.data.samples import Sample
@@ -16,7 +18,7 @@ from bplat.evaluation.summary import summarise
 from bplat.training.report import write_run_report
 from bplat.training.report.advice import advice, still_rising
 from bplat.training.report.commands import Commands
-from tests.pictures import drawn_png
+from tests.pictures import CAT
 from tests.training.runs import TINY
 
 pytest_plugins = ["tests.browser"]
@@ -32,8 +34,8 @@ def history_of(top1):
 def open_report(page, bundled, classes, pairs, *, history=(), validated=True, **more):
     """`pairs` holds each image's true class and answer. Later images get more confident answers."""
     model, card = bundled
-    Path("picture.png").write_bytes(drawn_png(1))
-    samples = [Sample(f"{n}.png", classes[label], "picture.png") for n, (label, _) in enumerate(pairs)]
+    shutil.copy(CAT, "image.jpg")
+    samples = [Sample(f"{n}.png", classes[label], "image.jpg") for n, (label, _) in enumerate(pairs)]
     logits = ((np.arange(len(classes)) == answer) * np.float32(5 + n / 50) for n, (_, answer) in enumerate(pairs))
     path = Path("report.html").resolve()
     card = replace(card, classes=classes, temperature=None)
@@ -65,11 +67,47 @@ def test_it_opens_with_the_verdict_and_counts_and_lists_every_mistake(page, bund
     expect(page.locator("#pairs td")).to_have_text([NAMES[3], NAMES[4], "40", NAMES[0], NAMES[1], "15"])
     expect(page.locator("#matrix th[scope=row]")).to_have_text(NAMES)
     expect(page.locator("#matrix tbody tr").first.locator("td")).to_have_text(["29", "15", "", "", ""])
-    expect(page.locator("#confidence")).to_contain_text("too few images to tell")
+    expect(page.locator("#confidence")).to_contain_text("whole 95% interval")
     expect(page.locator("#min-scores tr").nth(1)).to_have_text("0100.0%72.5% (65.9 to 78.2)")
     expect(page.locator("#usage tr")).to_have_count(7)
-    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    assert page.evaluate("[...document.querySelectorAll('img[src]')].every(image => image.naturalWidth > 0)")
     assert not any(module._forward_hooks for module in bundled[0].modules())
+
+
+def test_a_mistake_is_large_enough_to_judge_and_enlarges_beside_the_models_input(page, bundled):
+    open_report(page, bundled, NAMES, [(0, 1), (2, 3), (4, 4)])
+    image, dialog = page.get_by_title("Enlarge").first, page.locator("dialog")
+    assert image.bounding_box()["width"] >= 200
+    image.click()
+    expect(dialog).to_contain_text(f"{NAMES[2]} taken for {NAMES[3]}")
+    with Image.open(CAT) as photo:
+        expect(dialog.locator("> img")).to_have_js_property("naturalWidth", photo.width)
+    expect(dialog.locator(".input img")).to_be_visible()
+    expect(dialog.locator(".input img")).to_have_js_property("naturalWidth", bundled[1].size)
+    dialog.get_by_role("button", name="Next").click()
+    expect(dialog).to_contain_text(f"{NAMES[0]} taken for {NAMES[1]}")
+
+
+def test_an_unproven_cut_off_is_a_guess_to_test_and_promises_no_number_of_images(page, bundled):
+    open_report(page, bundled, NAMES, [(n % 5, n % 5) for n in range(60)])
+    lines = page.locator("#confidence li")
+    expect(lines.nth(1)).to_contain_text("95% precision: unproven")
+    expect(lines.nth(1)).to_contain_text("100.0% were right there, but the interval goes down to 94.0%")
+    expect(page.locator("#confidence")).not_to_contain_text("settle")
+    expect(page.locator("#confidence .command")).to_contain_text(f"bplat eval --model {Path.cwd()}/model.safetensors")
+
+
+def test_every_name_stays_inside_its_cell(page, bundled):
+    classes = ["Tomato___Tomato_Yellow_Leaf_Curl_Virus", "x" * 90, *NAMES]
+    open_report(page, bundled, classes, [(n % 7, n % 6) for n in range(42)])
+    page.locator("summary").click()
+    spilling = """() => [...document.querySelectorAll(".name")].filter((name) => {
+        const range = new Range();
+        range.selectNodeContents(name);
+        const [text, cell] = [range, name.parentElement].map((each) => each.getBoundingClientRect());
+        return text.right > cell.right + 1 || text.bottom > cell.bottom + 1;
+    }).map((name) => name.textContent)"""
+    assert page.evaluate(spilling) == []
 
 
 def test_each_row_keeps_its_label_in_view_on_a_phone(page, bundled):

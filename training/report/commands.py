@@ -39,6 +39,9 @@ class Commands:
             words += _flags(name, value)
         return shlex.join([*words, "--epochs", str(epochs), "--out", self._beside("longer")])
 
+    def eval_on_new_images(self) -> str:
+        return shlex.join(["bplat", "eval", "--model", self.checkpoint, "--data", "NEW_PICTURES"])
+
     def export(self) -> str:
         return shlex.join(["bplat", "export", "--checkpoint", self.checkpoint])
 

@@ -1,4 +1,4 @@
-"""The report's pictures, as data URIs, and its table of cluster use. No picture holds a class's name."""
+"""The report's images, as data URIs, and its table of cluster use. No image holds a class's name."""
 
 import io
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ class LayerUsage:
     unpicked: float  # the share of queries that no cluster picked
 
 
-def picture(pixels: NDArray[np.uint8]) -> str:
+def image_uri(pixels: NDArray[np.uint8]) -> str:
     return jpeg_uri(Image.fromarray(pixels))
 
 

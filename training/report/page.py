@@ -12,11 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
+from bplat.audit.viewer import VIEWER, enlargeable
 from bplat.card import Card
 from bplat.data.loading import Loaded, load
 from bplat.data.samples import Sample
 from bplat.evaluation.accuracy import with_interval
 from bplat.evaluation.answers import Answer, answer_for, mistakes_among, write_mistakes
+from bplat.evaluation.confidence import RULE
 from bplat.evaluation.summary import summarise
 from bplat.files import write_atomically
 from bplat.images.data_uri import data_uri
@@ -88,11 +90,17 @@ def write_run_report(
         weakest_first=sorted(result.classes, key=lambda row: (row.recall is None, row.recall)),
         matrix=confusion_matrix(answers, card.classes),
         mistakes=mistakes,
-        pictured=[(shown[item.sample], figures.picture(item.pixels)) for item in inputs(list(shown))],
+        shown_mistakes=[
+            (shown[item.sample], enlargeable(item.sample), figures.image_uri(item.pixels))
+            for item in inputs(list(shown))
+        ],
+        viewer=VIEWER,
+        rule=RULE,
+        eval_command=commands.eval_on_new_images(),
         mistakes_file=MISTAKES_FILE,
         mistakes_uri=data_uri(mistakes_path.read_bytes(), "text/csv"),
         curves=figures.curves(history),
-        augmented=[] if augmented is None else [figures.picture(pixels) for pixels in augmented[:32]],
+        augmented=[] if augmented is None else [figures.image_uri(pixels) for pixels in augmented[:32]],
         usage=figures.cluster_usage(model, card, (item.pixels for item in inputs(spread))),
     )
     write_atomically(path, page.encode(errors="replace"))
