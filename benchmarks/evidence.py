@@ -1,4 +1,4 @@
-"""How often the evidence map's peak lies on the one shape that decides a drawn picture's class.
+"""How often the evidence map's peak lies on the one shape that decides a drawn image's class.
 
 python -m benchmarks.evidence runs/evidence  # trains and exports the models there, unless they are there already
 """
@@ -19,7 +19,7 @@ from bplat.explain.evidence import GRID, Evidence
 SIZE, SHAPE_SIDE, CRACK_SIDE, DISTRACTORS = 64, 14, 16, 3
 DECIDING, DISTRACTING = ("cross", "ring", "triangle"), ("bar", "disc", "square")
 FINE = 4  # shapes are drawn this much larger, for smooth edges
-FIRST_SEED = 2_000_000  # of the reported pictures. Try a change to the method on others, with --first-seed.
+FIRST_SEED = 2_000_000  # of the reported images. Try a change to the method on others, with --first-seed.
 MODELS: dict[str, dict[str, Any]] = {
     "bplat": {"variant": "n", "set": {"model.width": 64, "model.depth": 3}},
     "cnn": {"arch": "test_resnet"},
@@ -87,7 +87,7 @@ def draw_tile(seed: int, spots: int = DISTRACTORS) -> Scene:
 @dataclass(frozen=True)
 class Task:
     draw: Callable[[int], Scene]
-    pictures: int
+    images: int
     epochs: int
     batch_size: int
 
@@ -96,20 +96,20 @@ TASKS = {"shapes": Task(draw_shapes, 4000, 4, 64), "tiles": Task(draw_tile, 2000
 
 
 def train_on(task: Task, model: str, folder: Path) -> Path:
-    pictures = folder / "pictures"
-    for seed in range(task.pictures):
+    images = folder / "images"
+    for seed in range(task.images):
         scene = task.draw(seed)
-        (pictures / scene.label).mkdir(parents=True, exist_ok=True)
-        scene.image.save(pictures / scene.label / f"{seed}.png")
+        (images / scene.label).mkdir(parents=True, exist_ok=True)
+        scene.image.save(images / scene.label / f"{seed}.png")
     settings = {"img_size": SIZE, "epochs": task.epochs, "batch_size": task.batch_size, **MODELS[model]}
-    return train(pictures, folder / model, device="cpu", threads=1, **settings)
+    return train(images, folder / model, device="cpu", threads=1, **settings)
 
 
-def measure(file: Path, task: Task, pictures: int, first_seed: int = FIRST_SEED) -> dict[str, float]:
-    """Shares of new pictures. A cell is on the shape if its centre is in the shape's box."""
+def measure(file: Path, task: Task, images: int, first_seed: int = FIRST_SEED) -> dict[str, float]:
+    """Shares of new images. A cell is on the shape if its centre is in the shape's box."""
     centres, rows = (np.arange(GRID) + 0.5) * SIZE / GRID, []
     with Classifier(file, device="cpu", threads=1) as classifier:
-        for scene in islice((scene for scene in map(task.draw, count(first_seed)) if scene.box), pictures):
+        for scene in islice((scene for scene in map(task.draw, count(first_seed)) if scene.box), images):
             evidence = classifier.explain(scene.image, view="evidence")
             assert scene.box and isinstance(evidence, Evidence)
             left, top, right, bottom = scene.box
@@ -122,7 +122,7 @@ def measure(file: Path, task: Task, pictures: int, first_seed: int = FIRST_SEED)
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--pictures", type=int, default=300)
+    parser.add_argument("--images", type=int, default=300)
     parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
     arguments = parser.parse_args()
 
@@ -131,5 +131,5 @@ if __name__ == "__main__":
             file = arguments.folder / name / model / "model.onnx"
             if not file.exists():
                 export_onnx(train_on(task, model, arguments.folder / name), file, images=16, threads=1)
-            shares = measure(file, task, arguments.pictures, arguments.first_seed)
+            shares = measure(file, task, arguments.images, arguments.first_seed)
             print(f"{name}, {model}:", ", ".join(f"{key} {share:.1%}" for key, share in shares.items()), flush=True)

@@ -6,10 +6,9 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from bplat.cli.options import Backend, Model
-from bplat.errors import BplatError
 from bplat.progress import printable
 
-SHOWN = 384  # px; about the side at which the picture is drawn
+SHOWN = 384  # px; about the side at which the image is drawn
 
 
 def explain(
@@ -40,7 +39,7 @@ def explain(
     from bplat.explain.evidence import find_evidence
     from bplat.explain.figure import draw, draw_evidence
     from bplat.explain.maps import Explainer, parse_query
-    from bplat.files import write_atomically
+    from bplat.files import FIGURE, check_output, write_atomically
     from bplat.images.decode import as_seen, open_image
     from bplat.images.fit import field_of_view, to_input
     from bplat.runtime.backend import Logits
@@ -52,21 +51,20 @@ def explain(
         return printable(f"{image.name}: {best.label} {best.score:.0%}")
 
     check_view(view, label=label, layer=layer, head=head, query=query)
-    if out.suffix.lower() != ".png" or out.resolve() == image.resolve():
-        raise BplatError("--out must be a .png file other than the image itself")
+    check_output(out, FIGURE, image)
     point, data = parse_query("0.5,0.5" if query is None else query), image.read_bytes()
-    picture = as_seen(open_image(data, SHOWN), SHOWN)
+    upright = as_seen(open_image(data, SHOWN), SHOWN)
     with load_model(model, backend, device or ("auto" if view == "evidence" else "cpu")) as loaded:
         card = loaded.card
-        pixels, box = to_input(data, card.geometry), field_of_view(*picture.size, card.geometry)
+        pixels, box = to_input(data, card.geometry), field_of_view(*upright.size, card.geometry)
         if view == "evidence":
             logits, evidence = find_evidence(loaded, pixels, box, label)
             title, outcome = title_of(logits), printable(f"drew the evidence for {evidence.label} in")
-            figure = draw_evidence(picture, evidence, title)
+            figure = draw_evidence(upright, evidence, title)
         else:
             outputs, maps = Explainer(loaded).explain(pixels, box, point, layer, head or 0)
             title = title_of(outputs.logits[0])
             outcome = "drew its maps in" if maps.picked_by else "no cluster picked that position: see"
-            figure = draw(picture, maps, title)
+            figure = draw(upright, maps, title)
     write_atomically(out, figure)
     print(f"{title}; {outcome} {out}")

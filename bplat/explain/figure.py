@@ -6,6 +6,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
+from PIL.PngImagePlugin import PngInfo
 
 from bplat.explain.evidence import Evidence
 from bplat.explain.maps import Maps
@@ -16,7 +17,7 @@ WIDTH, MARGIN = 1200, 12
 PANEL_WIDTH = (WIDTH - 4 * MARGIN) // 3
 PANEL_HEIGHT = 3 * PANEL_WIDTH // 2  # at most
 TITLE_HEIGHT, CAPTION_HEIGHT, LEGEND_HEIGHT = 48, 30, 40
-DARKEST = 0.2  # of the picture's brightness, where a map is zero
+DARKEST = 0.2  # of the image's brightness, where a map is zero
 MAPS_LEGEND = (
     "The red box is the query position. The brighter a patch, the more it counts for that position in this head."
 )
@@ -32,12 +33,12 @@ def draw(image: Image.Image, maps: Maps, title: str) -> bytes:
 
 
 def draw_evidence(image: Image.Image, evidence: Evidence, title: str) -> bytes:
-    """A PNG file: the picture, what speaks for the class, and on the same scale what speaks against it."""
+    """A PNG file: the image, what speaks for the class, and on the same scale what speaks against it."""
     values, label = np.array(evidence.values), printable(evidence.label)
     scale = np.abs(values).max() or 1.0
     panels = [("the picture", _lit(image, evidence.view, np.ones(len(values))))]
     for side, signed in (("for", values), ("against", -values)):
-        caption = f"{side} {label} (peak {max(0, signed.max()):.2f})"
+        caption = f"{side} {label} {evidence.score:.1%} (peak {max(0, signed.max()):.2f})"
         panels.append((caption, _lit(image, evidence.view, signed.clip(0) / scale)))
     return _figure(title, panels, EVIDENCE_LEGEND)
 
@@ -51,7 +52,9 @@ def _figure(title: str, panels: list[tuple[str, Image.Image]], legend: str) -> b
         _write(figure, caption, (centre, top - CAPTION_HEIGHT / 2), 17, PANEL_WIDTH)
         figure.paste(panel, (centre - panel.width // 2, top))
     _write(figure, legend, (WIDTH / 2, figure.height - LEGEND_HEIGHT / 2), 15)
-    figure.save(png := io.BytesIO(), "PNG")
+    signature = PngInfo()
+    signature.add_text("Software", "bplat")  # by which a later figure may replace this one: see bplat/files.py
+    figure.save(png := io.BytesIO(), "PNG", pnginfo=signature)
     return png.getvalue()
 
 
@@ -71,17 +74,17 @@ def _panels(maps: Maps) -> list[tuple[str, Light]]:
 
 
 def _lit(image: Image.Image, view: Box, light: Light, boxed: int | None = None) -> Image.Image:
-    """One panel: the picture, dark where `light` is low and where the model does not see."""
+    """One panel: the image, dark where `light` is low and where the model does not see."""
     scale = min(PANEL_WIDTH / image.width, PANEL_HEIGHT / image.height)
-    picture = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))))
+    scaled = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))))
     (left, top, right, bottom), grid = view, math.isqrt(len(light))
-    x_edges = np.linspace(left, right, grid + 1) * picture.width
-    y_edges = np.linspace(top, bottom, grid + 1) * picture.height
+    x_edges = np.linspace(left, right, grid + 1) * scaled.width
+    y_edges = np.linspace(top, bottom, grid + 1) * scaled.height
     bordered = np.pad(light.reshape(grid, grid), 1)  # the border stands for all that lies outside the view
-    rows = np.digitize(np.arange(picture.height) + 0.5, y_edges)
-    columns = np.digitize(np.arange(picture.width) + 0.5, x_edges)
+    rows = np.digitize(np.arange(scaled.height) + 0.5, y_edges)
+    columns = np.digitize(np.arange(scaled.width) + 0.5, x_edges)
     brightness = DARKEST + (1 - DARKEST) * bordered[np.ix_(rows, columns)]
-    panel = Image.fromarray(np.rint(np.asarray(picture) * brightness[..., None]).astype(np.uint8))
+    panel = Image.fromarray(np.rint(np.asarray(scaled) * brightness[..., None]).astype(np.uint8))
 
     if boxed is not None:
         row, column = divmod(boxed, grid)

@@ -1,8 +1,10 @@
-"""The route that shows why a picture got its class."""
+"""The route that shows why an image got its class."""
 
 import math
+import time
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,15 +16,16 @@ from bplat.explain import VIEW_OF_OPTION
 from bplat.explain.evidence import Occlusion
 from bplat.explain.maps import parse_query
 from bplat.images.fit import Box
-from bplat.parallel import batched
 from bplat.serve.http import schemas
 from bplat.serve.http.errors import Refusal
 from bplat.serve.http.exchange import pending_of, service_of
 from bplat.serve.http.routes import ImageRequest, classified, read_request
 from bplat.serve.http.schemas import ExplainParameters
-from bplat.serve.served_model import ImageInput, ImageOutputs
+from bplat.serve.served_model import ImageInput, ImageOutputs, ServedModel
 
 GPU_PASSES = 16  # at a time
+TRIAL = 0.1  # of the time allowed. The pace is judged only after it, so one slow pass does not coarsen a map.
+HEADROOM = 1.25  # how much slower the passes to come may be
 
 router = APIRouter(responses=schemas.REFUSALS)
 
@@ -50,20 +53,35 @@ async def _maps(asked: ImageRequest[ExplainParameters]) -> dict[str, Any]:
 async def _evidence(asked: ImageRequest[ExplainParameters], request: Request) -> dict[str, Any]:
     model, parameters, service = asked.model, asked.parameters, service_of(request)
     image = await _decode(asked)
-    pictures = Occlusion(image.pixels, image.view, model.card, parameters.label)
+    occlusion = Occlusion(image.pixels, image.view, model.card, parameters.label)
 
     # A map is let in only while half of the places are free, and takes a quarter at most: the rest are for /classify.
     places = service.settings.max_pending_images
     service.limits.images.check(coming=places // 2)
-    pending_of(request).charge_model(min(len(pictures), places // 4))
+    pending_of(request).charge_model(min(len(occlusion), places // 4))
 
+    occlusion, answers = await _run_passes(occlusion, model, asked.deadline)
+    evidence = occlusion.evidence([answer.logits for answer in answers])
+    return classified(answers[0], model, parameters) | {"evidence": evidence}
+
+
+async def _run_passes(
+    occlusion: Occlusion, model: ServedModel, deadline: float
+) -> tuple[Occlusion, list[ImageOutputs]]:
+    """If the pace so far would miss the deadline, the map begins again on a grid that fits, which is returned."""
     # Each few passes join the back of the queue, so another request never waits for a whole map.
     at_a_time = model.loaded.concurrency if model.loaded.device == "cpu" else GPU_PASSES
+    start, passes, images = time.monotonic(), 0, iter(occlusion)
     answers: list[ImageOutputs] = []
-    for batch in batched(pictures, at_a_time):
-        answers += await model.infer(batch, asked.deadline)
-    evidence = pictures.evidence([answer.logits for answer in answers])
-    return classified(answers[0], model, parameters) | {"evidence": evidence}
+    while batch := list(islice(images, at_a_time)):
+        answers += await model.infer(batch, deadline)
+        now, passes, remaining = time.monotonic(), passes + len(batch), len(occlusion) - len(answers)
+        if now - start < TRIAL * (deadline - start):
+            continue
+        affordable = (deadline - now) / (HEADROOM * (now - start) / passes)
+        if remaining > affordable and len(coarser := occlusion.coarsened(affordable)) <= remaining:
+            occlusion, answers, images = coarser, answers[:1], islice(coarser, 1, None)  # the uncovered pass stays
+    return occlusion, answers
 
 
 async def _decode(asked: ImageRequest[ExplainParameters]) -> ImageInput:

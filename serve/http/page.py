@@ -15,7 +15,7 @@ from bplat.card import Geometry
 from bplat.images.data_uri import data_uri, jpeg_uri
 from bplat.images.fit import Box, field_of_view
 from bplat.runtime.backend import Pixels
-from bplat.serve.http.routes import read_request
+from bplat.serve.http.routes import classified, read_request
 from bplat.serve.http.schemas import ClassifyParameters
 from bplat.serve.scheduling.decoder import Target
 
@@ -24,6 +24,7 @@ PAGE_POLICY = "default-src 'self'; img-src 'self' blob: data:; frame-ancestors '
 SWAGGER_UI = Path(fastapi_swagger.__file__).with_name("resources")
 SAMPLE = files("bplat.export") / "photos/chelsea.jpg"
 PREVIEW_SIZE = 512  # the longer side, at most
+THUMBNAIL_SIZE = 80
 
 router = APIRouter(include_in_schema=False)
 
@@ -49,22 +50,32 @@ async def docs() -> Response:
     )
 
 
+class PreviewParameters(ClassifyParameters, frozen=True):
+    thumbnail: bool = False  # for a row that is closed
+    repeated: bool = False  # the page has had this answer before, so it is not counted or kept again
+
+
 @router.post("/preview")
 async def preview(request: Request) -> Response:
-    """All that the page needs of a file, so that it is uploaded once.
+    """What /classify gives, and an `image` for the page to show, since a browser cannot read every format.
 
-    That is what /classify gives, an `image` to show, since a browser cannot read every format, and the model's `input`,
-    which the page sends to /explain in the file's place.
+    Unless that is a thumbnail, there is also the model's `input`, which the page sends to /explain in the file's place.
     """
-    asked = await read_request(request, ClassifyParameters)
-    model = asked.model
-    draw = partial(draw_preview, geometry=model.card.geometry)
-    image, view = await asked.decode(Target(PREVIEW_SIZE // 2, draw, model.metrics.decode))
-    fitted = await asked.decode(model.input)  # afresh, since a file is decoded at a scale that depends on its target
-    png = await asked.decoder.slow_threads.call(partial(_png_uri, fitted.pixels))
+    asked = await read_request(request, PreviewParameters)
+    model, parameters, threads = asked.model, asked.parameters, asked.decoder.slow_threads
+    fitted = await asked.decode(model.input)
+    images: dict[str, object]
+    if parameters.thumbnail:
+        images = {"image": await threads.call(partial(_thumbnail_uri, fitted.pixels))}
+    else:  # decoded afresh, since a file is decoded at a scale that depends on its target
+        draw = partial(draw_preview, geometry=model.card.geometry)
+        image, view = await asked.decode(Target(PREVIEW_SIZE // 2, draw, model.metrics.decode))
+        png = await threads.call(partial(_png_uri, fitted.pixels))
+        images = {"image": image, "view": view, "input": {"image": png, "view": fitted.view}}
     (answer,) = await model.infer([fitted.pixels], asked.deadline)
-    pictures = {"image": image, "view": view, "input": {"image": png, "view": fitted.view}}
-    return asked.reply(asked.answer(answer) | pictures)
+    return asked.reply(
+        (classified(answer, model, parameters) if parameters.repeated else asked.answer(answer)) | images
+    )
 
 
 def draw_preview(upright: Image.Image, geometry: Geometry) -> tuple[str, Box]:
@@ -74,10 +85,12 @@ def draw_preview(upright: Image.Image, geometry: Geometry) -> tuple[str, Box]:
     seen_width, seen_height = (right - left) * width, (bottom - top) * height
     scale = min(1, PREVIEW_SIZE / max(seen_width, seen_height))
     size = max(1, round(seen_width * scale)), max(1, round(seen_height * scale))
-    picture = upright.resize(
-        size, Image.Resampling.BICUBIC, (left * width, top * height, right * width, bottom * height)
-    )
-    return jpeg_uri(picture), (left, top, right, bottom)
+    seen = upright.resize(size, Image.Resampling.BICUBIC, (left * width, top * height, right * width, bottom * height))
+    return jpeg_uri(seen), (left, top, right, bottom)
+
+
+def _thumbnail_uri(pixels: Pixels) -> str:
+    return jpeg_uri(Image.fromarray(pixels).resize((THUMBNAIL_SIZE, THUMBNAIL_SIZE)), quality=80)
 
 
 def _png_uri(pixels: Pixels) -> str:

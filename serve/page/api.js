@@ -3,8 +3,8 @@
 import { $, FileError } from "./dom.js";
 
 const TIMEOUT_MS = 15_000;
-const EVIDENCE_TIMEOUT_MS = 120_000; // a map takes many passes through the model
-const SLOW_UPLOAD_BYTES_PER_MS = 100; // a large picture gets the time that it needs on a slow link
+const EVIDENCE_TIMEOUT_MS = 600_000; // a map may take all of the service's deadline, which the page does not know
+const SLOW_UPLOAD_BYTES_PER_MS = 100; // a large image gets the time that it needs on a slow link
 
 let key = ""; // kept only for as long as the page is open
 let asking = null;
@@ -30,7 +30,7 @@ export async function download(url, signal) {
   return body;
 }
 
-/** The command that classifies a picture from `source`: a file's name, or a URL. */
+/** The command that classifies an image from `source`: a file's name, or a URL. */
 export function curlLine(source, parameters) {
   const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   const curl = needsKey() ? 'curl -H "Authorization: Bearer $BPLAT_API_KEY"' : "curl";
@@ -55,7 +55,7 @@ async function send(url, { file, signal, timeoutMs = TIMEOUT_MS }) {
   if (file) {
     // As a form, since a raw body that starts with "{" would be read as JSON.
     Object.assign(request, { method: "POST", body: new FormData() });
-    request.body.set("file", file, "picture");
+    request.body.set("file", file, "image");
   }
   try {
     const reply = await fetch(url, request);
@@ -77,7 +77,7 @@ function failure(status, detail) {
     return new FileError(limit ? `This picture is too large: the limit is ${limit}.` : "This picture is too large.");
   }
   if (status === 429) return new Error("The service is busy. Try again in a moment.");
-  if (status === 504) return new Error("The service did not answer in time.");
+  if (status === 504) return new Error("The service did not answer in time. It is busy, or its deadline is too short for this model.");
   if (status > 501) return new Error("The service is not answering. It may be restarting, so try again in a moment.");
   if (typeof detail !== "string") return new Error("The request did not get through to the service.");
   if (status === 400) return new FileError("This picture is damaged or incomplete.");

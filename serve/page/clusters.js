@@ -32,7 +32,7 @@ export class Clusters {
 
   draw(pen, view) {
     const [maps, chosen] = [this.#maps, this.#chosen];
-    // A patch with no attention would give an empty picture, so the clusters stay in view.
+    // A patch with no attention would give an empty map, so the clusters stay in view.
     const hasAttention = view === "attention" && this.#isClickable(chosen);
     (hasAttention ? drawAttention : drawClusters)(pen, maps);
     drawDots(pen, maps);

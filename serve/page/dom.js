@@ -2,6 +2,9 @@
 
 export const $ = (selector, root = document) => root.querySelector(selector);
 
+export const number = (count) => count.toLocaleString("en");
+export const percent = (score) => `${(100 * score).toFixed(1)}%`;
+
 export function element(tag, properties, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
   node.append(...children);

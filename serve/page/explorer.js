@@ -1,4 +1,4 @@
-// A picture's views: switching between them, asking for their maps, and showing a wait or an error on the picture.
+// An image's views: switching between them, asking for their maps, and showing a wait or an error on the image.
 
 import { call } from "./api.js";
 import { Clusters } from "./clusters.js";
@@ -15,15 +15,14 @@ export class Explorer {
   #views; // by name. Each has `load(explain, view)`, and `draw(pen, view)`, whose result goes to `#describe`.
   #request = new AbortController(); // the latest
 
-  /** `answer` is /preview's reply, and `model` is /models' entry. `signal` aborts when the answer is discarded. */
-  constructor(root, { answer, model, signal, retry }) {
+  /** `answer` is /preview's reply, and `model` is /models' entry. */
+  constructor(root, { answer, model, retry }) {
     Object.assign(this, { root, answer, retry, canvas: $("canvas", root), buttons: [...$(".views", root).children] });
     const { naturalWidth, naturalHeight } = $(".frame img", root);
     this.aspect = naturalWidth / naturalHeight;
     $(".frame", root).style.setProperty("--aspect", this.aspect);
-    signal.onabort = () => this.#request.abort();
 
-    const show = (view = this.#view) => this.#show(view);
+    const show = (view) => this.show(view);
     const clusters = model.parameters.clusters ? new Clusters(root, show) : null;
     const evidence = new Evidence(root, answer.predictions, model.classes, show);
     this.#views = { photo: PHOTO, evidence, clusters, attention: clusters };
@@ -34,11 +33,7 @@ export class Explorer {
         show(button.value);
       };
     }
-    this.refresh();
-  }
-
-  refresh() {
-    this.#show(this.#view);
+    this.show();
   }
 
   wait() {
@@ -46,14 +41,14 @@ export class Explorer {
   }
 
   /** The old map goes, since it is not the one that the controls name. */
-  fail(error) {
+  #fail(error) {
     this.#clear();
     this.#setStatus(false, error);
-    const { top, bottom } = $(".picture", this.root).getBoundingClientRect();
+    const { top, bottom } = $(".image", this.root).getBoundingClientRect();
     if (bottom > 0 && top < innerHeight) $(".stage .error", this.root).scrollIntoView({ block: "nearest" });
   }
 
-  async #show(view) {
+  async show(view = this.#view) {
     this.#request.abort();
     const { signal } = (this.#request = new AbortController());
     if (this.#views[view] !== this.#views[this.#view]) this.#clear();
@@ -68,7 +63,7 @@ export class Explorer {
       this.#draw(view);
       this.#setStatus(false, null);
     } catch (error) {
-      if (!signal.aborted) this.fail(error);
+      if (!signal.aborted) this.#fail(error);
     }
   }
 
@@ -99,7 +94,7 @@ export class Explorer {
     this.#describe({});
   }
 
-  /** A remark answers a click, so it lies on the picture. */
+  /** A remark answers a click, so it lies on the image. */
   #describe({ hint = "", legend = [], remark = "" }) {
     Object.assign($(".remark", this.root), { textContent: remark, hidden: !remark });
     $(".hint", this.root).textContent = hint;

@@ -1,28 +1,36 @@
-// Finding the pictures in what was dropped, which may hold folders.
+// Finding the images in what was dropped or chosen, which may be a folder.
 
-const PICTURE = /\.(jpe?g|jfif|png|webp|avif|hei[cf]|gif|bmp|tiff?|p[gp]m)$/i;
+const IMAGE = /\.(jpe?g|jfif|png|webp|avif|hei[cf]|gif|bmp|tiff?|p[gp]m)$/i;
+const collator = new Intl.Collator(undefined, { numeric: true });
+const byName = (a, b) => collator.compare(a.name, b.name);
 
 /** Resolves to at most `limit` of `{ file, name }`. A file dropped by itself is taken whatever its name. */
-export async function droppedPictures(transfer, limit) {
+export async function droppedImages(transfer, limit) {
   // The browser empties `transfer` at the first await, so it is read at once.
   const items = [...transfer.items].filter(({ kind }) => kind === "file");
   const dropped = items.map((item) => ({ entry: item.webkitGetAsEntry(), file: item.getAsFile() }));
-  const pictures = [];
+  const images = [];
   for (const { entry, file } of dropped) {
-    const found = entry?.isDirectory ? picturesIn(entry) : [{ file, name: file.name }];
-    for await (const picture of found) {
-      if (pictures.push(picture) === limit) return pictures;
+    const found = entry?.isDirectory ? imagesIn(entry) : [{ file, name: file.name }];
+    for await (const image of found) {
+      if (images.push(image) === limit) return images;
     }
   }
-  return pictures;
+  return images;
 }
 
-async function* picturesIn(folder) {
+/** The same, for the files of a folder that was chosen in a dialogue. */
+export function chosenImages(files) {
+  const found = [...files].map((file) => ({ file, name: file.webkitRelativePath }));
+  return found.filter(({ name }) => IMAGE.test(name) && !name.includes("/.")).sort(byName);
+}
+
+async function* imagesIn(folder) {
   for (const entry of await entriesOf(folder)) {
     if (entry.name.startsWith(".")) continue;
     if (entry.isDirectory) {
-      yield* picturesIn(entry);
-    } else if (PICTURE.test(entry.name)) {
+      yield* imagesIn(entry);
+    } else if (IMAGE.test(entry.name)) {
       const file = await new Promise((resolve, reject) => entry.file(resolve, reject));
       yield { file, name: entry.fullPath.slice(1) };
     }
@@ -34,7 +42,7 @@ async function entriesOf(folder) {
   const entries = [];
   for (;;) {
     const more = await new Promise((resolve, reject) => reader.readEntries(resolve, reject)); // 100 at a time
-    if (!more.length) return entries.sort((a, b) => a.name.localeCompare(b.name, undefined, { numeric: true }));
+    if (!more.length) return entries.sort(byName);
     entries.push(...more);
   }
 }

@@ -1,27 +1,39 @@
 // The header: which of the service's models is chosen, and its facts.
 
 import { call } from "./api.js";
-import { $, element } from "./dom.js";
+import { $, element, number } from "./dom.js";
 
 const OPEN_UP_TO = 20; // classes; a longer list starts folded
 const choice = $("#choice select");
-let shown = "";
+let shownState = "";
 
-/** Ask the service which models it has now, since it may have restarted with others. Resolves to the chosen one. */
-export async function currentModel() {
-  const models = await call("models").catch((error) => {
-    if (!shown) $("#name").textContent = "Not connected";
-    throw error;
-  });
+export let shownModel = null;
+export let latestCheck; // what `checkModel` last returned
+
+/** A reload or a restart may bring other weights under the same name. */
+export const isFromShownModel = ({ model, artifact }) => model === shownModel.name && artifact === shownModel.artifact;
+
+/** Ask the service which models it has now. Resolves to the chosen one. */
+export function checkModel() {
+  return (latestCheck = call("models").then(showChosen, keepShown));
+}
+
+function showChosen(models) {
   const model = models.find(({ name }) => name === choice.value) ?? models[0];
   const names = models.map(({ name }) => name);
   const state = JSON.stringify([names, model]);
-  if (state !== shown) describe(model, names);
-  shown = state;
-  return { ...model, isOnlyModel: models.length === 1 };
+  if (state !== shownState) describe(model, names);
+  shownState = state;
+  return (shownModel = { ...model, isOnlyModel: models.length === 1 });
 }
 
-function describe({ name, inputs, classes, parameters }, names) {
+function keepShown(error) {
+  if (shownModel) choice.value = shownModel.name;
+  else $("#name").textContent = "Not connected";
+  throw error;
+}
+
+function describe({ name, inputs, classes, parameters, lacks }, names) {
   choice.replaceChildren(...names.map((other) => new Option(other, other, false, other === name)));
   $("#choice").hidden = names.length === 1;
 
@@ -32,8 +44,11 @@ function describe({ name, inputs, classes, parameters }, names) {
   $("#facts").textContent = `${width}×${height} px input · ${backend} on ${device} · ${precision}`;
   $("#untrained").hidden = trained;
 
-  $("#classes summary").textContent = `${classes.length} classes`;
+  $("#classes summary").textContent = `It knows only these ${number(classes.length)} classes`;
   $("#classes p").replaceChildren();
   for (const label of classes) $("#classes p").append(element("span", {}, label), " ");
   Object.assign($("#classes"), { hidden: false, open: classes.length <= OPEN_UP_TO });
+  $("#has-check").hidden = Boolean(lacks.unfamiliar);
+  $("#no-check").hidden = !lacks.unfamiliar;
+  $("#no-check span").textContent = lacks.unfamiliar;
 }

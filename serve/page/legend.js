@@ -1,10 +1,11 @@
-// The words and the legend that go with each view of a picture.
+// The words and the legend that go with each view of an image.
 
-import { element } from "./dom.js";
+import { element, percent } from "./dom.js";
 import { colourOf, EVIDENCE_COLOUR } from "./overlay.js";
 import { edge, placeOf } from "./patches.js";
 
 const NAMED_UP_TO = 8; // clusters; more share one entry of the legend
+const FULL_GRID = 8; // cells a side
 const THIRDS = [
   ["top left", "top", "top right"],
   ["left", "centre", "right"],
@@ -18,15 +19,17 @@ export const CLUSTERS_HINT =
 export const UNPICKED_REMARK = "No cluster picked that patch.";
 
 /** It says where the peak is, for someone who cannot see the colours. */
-export function evidenceHint(evidence) {
-  const { label, values } = evidence;
+export function evidenceHint(evidence, share) {
+  const { label, score, grid, values } = evidence;
   const peak = Math.max(...values);
   if (peak <= 0) return `No part of this picture supports “${label}”.`;
   const [across, down] = placeOf(evidence, values.indexOf(peak)).map((line, axis) => {
     const middle = edge(evidence, axis, line + 0.5);
     return middle < 1 / 3 ? 0 : middle < 2 / 3 ? 1 : 2;
   });
-  return `The orange parts support “${label}”, most of all at the ${THIRDS[down][across]}.`;
+  const faint = share < 0.5 ? ` They are faint, since it scores only ${percent(score)}.` : "";
+  const coarse = grid < FULL_GRID ? " The map is coarse, since a finer one would pass the service's deadline." : "";
+  return `The orange parts support “${label}”, most of all at the ${THIRDS[down][across]}.${faint}${coarse}`;
 }
 
 export function evidenceLegend() {

@@ -1,102 +1,153 @@
-// The list of pictures: whose turn it is, the summary above them, and the banner for a service that fails.
+// The list of images: whose turn it is, the summary above them, and the banners for what needs asking again.
 
-import { $, element, showError } from "./dom.js";
-import { currentModel } from "./header.js";
+import { saveCsv } from "./csv.js";
+import { $, element, number, showError } from "./dom.js";
+import { checkModel } from "./header.js";
 import { Panel } from "./panel.js";
 
+const ROWS = 200; // shown at first, and added by "Show more"; thousands would make the page slow
+
 let panels = []; // in the page's order
+let beforeRemoval = null; // the panels as they were, for Undo
 let isWorking = false;
 let serviceError = null;
-let filter = null; // the one tag whose pictures are shown
-let shownCounts = "";
+let filter = null; // the one tag whose images are shown
+let shownRows = ROWS;
+let nextFrame;
+
+const matching = () => panels.filter((panel) => filter === null || panel.tags.includes(filter));
+const outdated = () => panels.filter((panel) => panel.isOutdated && panel.state !== "waiting");
 
 /** The newest come first, and only the first of them is open. */
-export function addPictures(pictures) {
-  const added = pictures.map((picture) => new Panel(picture, { changed: update, remove }));
-  panels.unshift(...added);
+export function addImages(images) {
+  const added = images.map((image) => new Panel(image, { askAgain, checkService, remove, retry }));
+  panels = [...added, ...panels];
   $("#results").prepend(...added.map((panel) => panel.article));
   for (const panel of panels) panel.setOpen(panel === added[0]);
   filter = null;
-  update();
+  askAgain(added);
   if (added.length === 1) added[0].reveal();
   else $("#summary").scrollIntoView({ block: "nearest" });
 }
 
-export function classifyAll() {
-  checkService();
-  for (const panel of panels) panel.queue();
-}
-
 export async function checkService() {
-  serviceError = await currentModel().then(() => null, (error) => error);
-  update();
+  serviceError = await checkModel().then(() => null, (error) => error);
+  draw();
 }
 
-function retryAll() {
+async function chooseModel() {
+  await checkService();
+  if (!serviceError) askAgain(panels.filter((panel) => !panel.answer || panel.isOutdated));
+}
+
+function askAgain(chosen) {
   checkService();
-  for (const panel of panels) panel.retry();
-}
-
-function remove(...removed) {
-  const shown = panels.filter((panel) => !panel.article.hidden);
-  const place = shown.indexOf(removed[0]);
-  const neighbour = [shown[place + 1], shown[place - 1]].find((panel) => panel && !removed.includes(panel));
-  panels = panels.filter((panel) => !removed.includes(panel));
-  for (const panel of removed) panel.close();
-  update();
-  (neighbour ? $(".remove", neighbour.article) : $("#files")).focus(); // so that the keyboard keeps its place
-}
-
-function update() {
-  summarise();
-  showBanner();
+  for (const panel of chosen) panel.queue();
+  draw();
   work();
 }
 
-/** One picture at a time, so that a folder does not fill the service's queue. */
+/** Ask again for whatever failed: an answer or a map. If the model has changed, a map needs a new answer. */
+async function retry(chosen) {
+  const explorers = chosen.map((panel) => panel.explorer).filter((explorer) => explorer?.hasFailed);
+  for (const explorer of explorers) explorer.wait();
+  await checkService();
+  const lacksAnswer = (panel) => panel.state === "failed" || (panel.isOutdated && explorers.includes(panel.explorer));
+  askAgain(chosen.filter(lacksAnswer));
+  for (const explorer of explorers) explorer.show();
+}
+
+/** One image at a time, so that a folder does not fill the service's queue. An open one goes first. */
 async function work() {
-  const next = panels.find((panel) => panel.state === "waiting");
-  if (isWorking || !next) return;
+  const waiting = panels.filter((panel) => panel.state === "waiting");
+  if (isWorking || !waiting.length) return;
+  const next = waiting.find((panel) => panel.isOpen) ?? waiting[0];
   isWorking = true;
   await next.classify();
   isWorking = false;
-  if (next.state === "answered") serviceError = null;
-  update();
+  cancelAnimationFrame(nextFrame);
+  nextFrame = requestAnimationFrame(draw);
+  work();
 }
 
-function showBanner() {
-  const failed = panels.filter((panel) => panel.state === "failed");
-  const several = failed.length > 1 ? { message: `${failed.length} pictures got no answer.` } : null;
-  showError($("#problem"), serviceError ?? several, retryAll);
+function remove(chosen) {
+  const [shown, removed] = [matching(), new Set(chosen)];
+  const place = shown.indexOf(chosen[0]);
+  const neighbour = [shown[place + 1], shown[place - 1]].find((panel) => panel && !removed.has(panel));
+  beforeRemoval = panels;
+  panels = panels.filter((panel) => !removed.has(panel));
+  for (const panel of removed) panel.remove();
+  $("#removed span").textContent = `Removed ${chosen.length > 1 ? `${number(chosen.length)} pictures` : chosen[0].name}.`;
+  draw();
+  (neighbour ? $(".remove", neighbour.article) : $("#removed button")).focus(); // so that the keyboard keeps its place
 }
 
-function summarise() {
+function undoRemoval() {
+  const restored = new Set(beforeRemoval);
+  panels = [...panels.filter((panel) => !restored.has(panel)), ...restored];
+  beforeRemoval = null;
+  for (const panel of panels) $("#results").append(panel.article);
+  askAgain([]);
+}
+
+function draw() {
   const counts = new Map();
   for (const tag of panels.flatMap((panel) => panel.tags)) counts.set(tag, (counts.get(tag) ?? 0) + 1);
   if (!counts.has(filter) || panels.length < 2) filter = null;
-  for (const panel of panels) panel.article.hidden = filter !== null && !panel.tags.includes(filter);
+  const chosen = matching();
+  const shown = new Set(chosen.slice(0, shownRows));
+  for (const panel of panels) panel.draw(shown.has(panel));
+  $("#more").hidden = chosen.length === shown.size;
+  $("#more").textContent = `Show more: ${number(chosen.length - shown.size)} are not shown`;
 
   const waiting = panels.filter((panel) => panel.state === "waiting").length;
+  const which = filter === null ? "all" : `these ${number(chosen.length)}`;
   $("#summary").hidden = panels.length < 2;
-  $("#summary p").textContent = `${panels.length} pictures${waiting ? `, ${waiting} waiting` : ""}`;
-  showCounts([...counts].sort(([, a], [, b]) => b - a));
-  for (const button of $("#summary div").children) button.ariaPressed = String(button.value === filter);
+  $("#summary p").textContent = `${number(panels.length)} pictures${waiting ? `, ${number(waiting)} waiting` : ""}`;
+  $("#save").textContent = `Save ${which} as CSV`;
+  $("#clear").textContent = `Remove ${which}`;
+  drawCounts([...counts].sort(([, a], [, b]) => b - a));
+  drawBanners();
 }
 
-/** The buttons are replaced only if they differ, or a click that had begun would be lost. */
-function showCounts(counts) {
-  if (JSON.stringify(counts) === shownCounts) return;
-  shownCounts = JSON.stringify(counts);
-  const focused = $("#summary div :focus")?.value;
-  const buttons = counts.map(([tag, count]) => element("button", { value: tag }, element("b", {}, count), " ", tag));
-  for (const button of buttons) button.onclick = () => toggleFilter(button.value);
-  $("#summary div").replaceChildren(...buttons);
-  buttons.find(({ value }) => value === focused)?.focus({ preventScroll: true });
+/** A tag keeps its button while answers arrive, or a click that had begun would be lost. */
+function drawCounts(counts) {
+  const group = $("#summary div");
+  const buttons = new Map([...group.children].map((button) => [button.value, button]));
+  counts.forEach(([tag, count], place) => {
+    const button = buttons.get(tag) ?? element("button", { value: tag, onclick: () => toggleFilter(tag) }, element("b"), " ", tag);
+    $("b", button).textContent = number(count);
+    button.ariaPressed = String(tag === filter);
+    if (group.children[place] !== button) group.insertBefore(button, group.children[place]);
+  });
+  while (group.children.length > counts.length) group.lastChild.remove();
+}
+
+function drawBanners() {
+  const failed = panels.filter((panel) => panel.state === "failed").length;
+  const several = failed > 1 ? { message: `${number(failed)} pictures got no answer.` } : null;
+  showError($("#problem"), serviceError ?? several, () => retry(panels));
+  $("#outdated").hidden = !outdated().length;
+  $("#removed").hidden = !beforeRemoval;
 }
 
 function toggleFilter(tag) {
   filter = filter === tag ? null : tag;
-  summarise();
+  shownRows = ROWS;
+  draw();
 }
 
-$("#clear").onclick = () => remove(...panels);
+$("#choice select").onchange = chooseModel;
+$("#save").onclick = () => saveCsv(matching());
+$("#clear").onclick = () => remove(matching());
+$("#removed button").onclick = undoRemoval;
+$("#dismiss").onclick = () => {
+  beforeRemoval = null;
+  draw();
+};
+// Only when asked: behind a balancer whose replicas differ, asking by itself would never end.
+$("#outdated button").onclick = () => askAgain(outdated());
+$("#more").onclick = () => {
+  shownRows += ROWS;
+  draw();
+};

@@ -4,6 +4,8 @@ import { clickablePatches, clustersByPatch, edge, placeOf } from "./patches.js";
 
 const COLOURS = ["#2f7bf6", "#f59f00", "#12b886", "#e64aa9", "#8f5cf7", "#22c7e6", "#f03e3e", "#b5d922"];
 const GOLDEN_ANGLE = 137.5; // degrees of hue; further colours land far from the ones before
+const FAINTEST = 0.2; // of the best class's colour: that of a class that scores nothing
+const CLEAR_FALL = Math.LN2; // halves the odds. A map that stays below it may be noise, and is drawn fainter.
 
 export const EVIDENCE_COLOUR = "#ff5a00";
 
@@ -11,13 +13,14 @@ export function colourOf(cluster) {
   return COLOURS[cluster] ?? `hsl(${(cluster * GOLDEN_ANGLE) % 360} 80% ${cluster % 2 ? 62 : 42}%)`;
 }
 
-/** The cells that support the class: the stronger, the more they do. */
-export function drawEvidence(pen, evidence) {
-  const peak = Math.max(...evidence.values);
+/** The cells that support the class: the stronger, the more they do. `share` is its score over the best class's. */
+export function drawEvidence(pen, evidence, share) {
+  const peak = Math.max(CLEAR_FALL, ...evidence.values);
+  const strength = 0.8 * (FAINTEST + (1 - FAINTEST) * share);
   pen.fillStyle = EVIDENCE_COLOUR;
   evidence.values.forEach((value, cell) => {
     if (value <= 0) return;
-    pen.globalAlpha = (0.8 * value) / peak;
+    pen.globalAlpha = (strength * value) / peak;
     pen.fillRect(...boxOf(pen, evidence, cell));
   });
   pen.globalAlpha = 1;
@@ -59,7 +62,7 @@ export function drawDots(pen, maps) {
   }
 }
 
-/** White on black, which shows on any picture. */
+/** White on black, which shows on any image. */
 export function drawOutline(pen, maps, patch) {
   for (const [strokeStyle, lineWidth] of [["black", 10], ["white", 5]]) {
     Object.assign(pen, { strokeStyle, lineWidth });

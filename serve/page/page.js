@@ -1,40 +1,43 @@
-// The page's entry point: it takes pictures in, and hands them to the list.
+// The page's entry point: it takes images in, and hands them to the list.
 
-import { $ } from "./dom.js";
-import { droppedPictures } from "./folders.js";
-import { addPictures, checkService, classifyAll } from "./list.js";
+import { $, number } from "./dom.js";
+import { chosenImages, droppedImages } from "./folders.js";
+import { addImages, checkService } from "./list.js";
 
-const MAX_PICTURES = 50; // at a time
+const MAX_IMAGES = 5000; // at a time
 
 function tell(text) {
   Object.assign($("#intake"), { textContent: text, hidden: !text });
 }
 
-function add(pictures) {
-  if (!pictures.length) return;
-  const tooMany = pictures.length > MAX_PICTURES;
-  tell(tooMany ? `Only the first ${MAX_PICTURES} pictures are shown. For more, use the command bplat classify.` : "");
-  addPictures(pictures.slice(0, MAX_PICTURES));
+function add(images) {
+  if (!images.length) return tell("That folder has no pictures in it.");
+  if (images.length > MAX_IMAGES) return tell(`That is more than ${number(MAX_IMAGES)} pictures. Add them a part at a time.`);
+  tell("");
+  addImages(images);
 }
 
 function addFiles(files) {
-  add([...files].map((file) => ({ file, name: file.name })));
+  if (files.length) add([...files].map((file) => ({ file, name: file.name })));
 }
 
 async function addDropped(transfer) {
   if (!transfer.files.length) return tell("That was not a file. Save the picture first, or copy it and paste it here.");
-  const pictures = await droppedPictures(transfer, MAX_PICTURES + 1).catch(() => null);
-  if (!pictures) return tell("That folder cannot be read. Open it, and drop the pictures themselves.");
-  if (!pictures.length) return tell("That folder has no pictures in it.");
-  add(pictures);
+  const images = await droppedImages(transfer, MAX_IMAGES + 1).catch(() => null);
+  if (!images) return tell("That folder cannot be read. Open it, and drop the pictures themselves.");
+  add(images);
 }
 
+$("#limit").textContent = number(MAX_IMAGES);
+$("#folder").onchange = ({ target }) => {
+  add(chosenImages(target.files));
+  target.value = "";
+};
 $("#files").onchange = ({ target }) => {
   addFiles(target.files);
   target.value = "";
 };
 $("#sample").onclick = () => add([{ name: "sample.jpg", url: new URL("page/sample.jpg", location) }]);
-$("#choice select").onchange = classifyAll;
 document.addEventListener("paste", (event) => addFiles(event.clipboardData.files));
 document.addEventListener("dragenter", (event) => event.preventDefault());
 document.addEventListener("dragover", (event) => {

@@ -1,27 +1,51 @@
-// One picture's panel: a row with its top class, which opens on the whole answer.
+// One image's panel: a row with its top class, which opens on the whole answer.
 
 import { call, curlLine, download, needsKey } from "./api.js";
-import { $, element, FileError, showError } from "./dom.js";
+import { $, element, FileError, percent, showError } from "./dom.js";
 import { Explorer } from "./explorer.js";
-import { currentModel } from "./header.js";
+import { isFromShownModel, latestCheck } from "./header.js";
 
 export class Panel {
   state = "waiting"; // then "answered", "failed", or "refused" if the fault lies in the file
-  tags = []; // what the summary counts it under
-  #picture;
-  #changed;
+  answer = null; // /preview's reply. It stays until another takes its place.
+  error = null;
+  explorer = null;
+  #image;
+  #list;
+  #details;
+  #model; // /models' entry for `answer`
   #attempt; // aborted when its answer is no longer wanted
-  #explorer;
   #revealing = false;
 
-  /** `picture` is `{ name, file }`, or `{ name, url }` for one that the service holds. */
-  constructor(picture, { changed, remove }) {
-    this.#picture = picture;
-    this.#changed = changed;
+  /** `image` is `{ name, file }`, or `{ name, url }` for one that the service holds. */
+  constructor(image, list) {
+    this.#image = image;
+    this.#list = list;
+    this.name = image.name;
     this.article = $("#panel").content.firstElementChild.cloneNode(true);
-    $("h2", this.article).textContent = picture.name;
-    Object.assign($(".remove", this.article), { ariaLabel: `Remove ${picture.name}`, onclick: () => remove(this) });
-    this.#reset();
+    this.#details = Object.assign($("details", this.article), { ontoggle: () => this.#complete() });
+    $("h2", this.article).textContent = image.name;
+    Object.assign($(".remove", this.article), { ariaLabel: `Remove ${image.name}`, onclick: () => list.remove([this]) });
+  }
+
+  get isOpen() {
+    return this.#details.open;
+  }
+
+  get isOutdated() {
+    return this.answer !== null && !isFromShownModel(this.answer);
+  }
+
+  /** What the summary counts it under. */
+  get tags() {
+    if (!this.answer) return this.error ? ["with no answer"] : [];
+    if (this.isOutdated) return ["from another model"];
+    return [this.answer.predictions[0].label, ...(this.answer.unfamiliar ? ["marked unfamiliar"] : [])];
+  }
+
+  draw(isShown) {
+    this.article.toggleAttribute("hidden", !isShown);
+    if (isShown) this.article.classList.toggle("outdated", this.isOutdated);
   }
 
   /** Scroll to the panel, and scroll again once it has its answer. */
@@ -31,93 +55,99 @@ export class Panel {
   }
 
   setOpen(open) {
-    $("details", this.article).open = open;
+    this.#details.open = open;
     this.#revealing = false;
   }
 
-  close() {
-    this.#attempt.abort();
+  /** It can be put back as it was. */
+  remove() {
+    this.#attempt?.abort();
+    this.explorer?.show("photo"); // which frees the service from a map
     this.article.remove();
   }
 
-  /** Forget the answer, and wait for the list to call `classify`. */
+  /** Wait for the list to call `classify`. */
   queue() {
-    this.#attempt.abort();
-    this.#reset();
-    this.#changed();
-  }
-
-  /** Ask again for whatever failed: the answer or a map. If the model has changed, the map needs a new answer. */
-  async retry() {
-    if (this.state === "failed") return this.queue();
-    const explorer = this.#explorer;
-    if (!explorer?.hasFailed) return;
-    explorer.wait();
-    const model = await currentModel().catch((error) => explorer.fail(error));
-    if (!model) return;
-    if (model.name === explorer.answer.model && model.artifact === explorer.answer.artifact) explorer.refresh();
-    else this.queue();
+    this.#attempt?.abort();
+    this.#setState("waiting", "In the queue");
   }
 
   async classify() {
-    const { signal } = this.#attempt;
-    const waiting = element("span", { className: "waiting" }, "Waiting for the service…");
-    $(".verdict", this.article).replaceChildren(waiting);
+    const { signal } = (this.#attempt = new AbortController());
+    this.#setState("waiting", element("span", { className: "waiting" }, "Waiting for the service…"));
     try {
-      const file = (this.#picture.file ??= await download(this.#picture.url, signal));
-      await checkReadable(file);
-      const model = await currentModel();
-      const answer = await call("preview", { model: model.name }, { file, signal });
-      // The service's preview, not the browser's own decoding: only that is sure to be what the model saw.
-      const result = document.importNode($("#result").content, true);
-      await Object.assign($(".frame img", result), { src: answer.image }).decode();
-      signal.throwIfAborted();
-      $(".result", this.article).append(result);
-      this.#showAnswer(answer, model);
-      this.#explorer = new Explorer($(".result", this.article), { answer, model, signal, retry: () => this.retry() });
+      [this.answer, this.#model] = await this.#ask(signal);
+      this.#setState("answered");
+      this.#showAnswer();
+      this.#complete();
     } catch (error) {
       if (signal.aborted) return;
-      this.#setState(error instanceof FileError ? "refused" : "failed", "No answer", ["with no answer"]);
-      showError($(":scope > .error", this.article), error, () => this.retry());
+      this.#setState(error instanceof FileError ? "refused" : "failed", "No answer", error);
     }
     if (this.#revealing) requestAnimationFrame(() => this.article.scrollIntoView({ block: "nearest" }));
     this.#revealing = false;
   }
 
-  #reset() {
-    this.#attempt = new AbortController();
-    this.#explorer = null;
-    this.#setState("waiting", "In the queue", []);
-    $(".result", this.article).replaceWith(element("div", { className: "result" }));
-    $(":scope > .error", this.article).hidden = true;
+  async #ask(signal) {
+    const file = (this.#image.file ??= await download(this.#image.url, signal));
+    await checkReadable(file);
+    const { name } = await latestCheck;
+    const parameters = { model: name, thumbnail: !this.isOpen, repeated: this.answer !== null && !this.isOutdated };
+    const answer = await call("preview", parameters, { file, signal }).catch((error) => {
+      if (!signal.aborted && !(error instanceof FileError)) this.#list.checkService();
+      throw error;
+    });
+    if (!isFromShownModel(answer)) await this.#list.checkService();
+    // The service's preview, not the browser's own decoding: only that is sure to be what the model saw.
+    if (answer.input) await (answer.preview = element("img", { src: answer.image, alt: "What the model sees" })).decode();
+    const model = await latestCheck;
+    signal.throwIfAborted();
+    return [answer, model];
   }
 
-  #setState(state, verdict, tags) {
-    Object.assign(this, { state, tags });
-    $(".verdict", this.article).textContent = verdict;
+  /** A closed row is sent only a thumbnail, so that thousands fit in memory. Once it is open, it asks for the rest. */
+  #complete() {
+    if (!this.isOpen || !this.answer || this.answer.input) return;
+    this.#showAnswer();
+    if (this.state === "answered") this.#list.askAgain([this]);
   }
 
-  #showAnswer(answer, model) {
-    const { article } = this;
+  #setState(state, verdict, error = null) {
+    Object.assign(this, { state, error });
+    if (!this.answer) $(".verdict", this.article).replaceChildren(verdict);
+    showError($(":scope > .error", this.article), error, () => this.#list.retry([this]));
+  }
+
+  #showAnswer() {
+    const { article, answer } = this;
     const [{ label, score }] = answer.predictions;
-    const verdict = `${label} ${percent(score)}${answer.unfamiliar ? " · unfamiliar" : ""}`;
-    this.#setState("answered", verdict, answer.unfamiliar ? [label, "marked unfamiliar"] : [label]);
+    $(".verdict", article).textContent = `${label} ${percent(score)}${answer.unfamiliar ? " · unfamiliar" : ""}`;
     $(".thumbnail", article).style.backgroundImage = `url("${answer.image}")`;
-    $(".unfamiliar", article).hidden = !answer.unfamiliar;
-    $("ol", article).append(...answer.predictions.map(scoreBar));
-    $(".answered-by", article).textContent = `answered by ${answer.model}`;
+    this.explorer?.show("photo");
+    this.explorer = null;
+    $(".result", article).replaceWith(element("div", { className: "result" }));
+    if (this.isOpen || answer.input) this.#showResult($(".result", article), answer, this.#model);
+  }
 
+  #showResult(root, answer, model) {
+    root.append(document.importNode($("#result").content, true));
+    $(".unfamiliar", root).hidden = !answer.unfamiliar;
+    $("ol", root).append(...answer.predictions.map(scoreBar));
+    $(".answered-by", root).textContent = `answered by ${answer.model}, artifact ${answer.artifact}`;
+    $(".no-clusters", root).hidden = !model.lacks.clusters;
+    $(".no-clusters span", root).textContent = model.lacks.clusters;
+
+    const { name, url } = this.#image;
+    $("pre", root).textContent = curlLine(url ?? name, model.isOnlyModel ? {} : { model: model.name });
+    $(".needs-key", root).hidden = !needsKey();
+    $(".copy", root).onclick = ({ target }) => copy($("pre", root), target);
+
+    $(".image", root).hidden = $(".notes", root).hidden = !answer.input;
+    if (!answer.input) return;
     const [left, top] = answer.view;
-    $(".cropped", article).hidden = left === 0 && top === 0;
-    for (const lack of ["clusters", "unfamiliar"]) {
-      $(`.no-${lack}`, article).hidden = !model.lacks[lack];
-      $(`.no-${lack} span`, article).textContent = model.lacks[lack];
-    }
-
-    const { name, url } = this.#picture;
-    $("pre", article).textContent = curlLine(url ?? name, model.isOnlyModel ? {} : { model: model.name });
-    $(".needs-key", article).hidden = !needsKey();
-    $(".copy", article).onclick = ({ target }) => copy($("pre", article), target);
+    $(".cropped", root).hidden = left === 0 && top === 0;
+    $(".frame", root).prepend(answer.preview);
+    this.explorer = new Explorer(root, { answer, model, retry: () => this.#list.retry([this]) });
   }
 }
 
@@ -126,10 +156,6 @@ async function checkReadable(file) {
   const firstByte = await file.slice(0, 1).arrayBuffer().catch(() => null);
   if (!firstByte) throw new FileError("This file cannot be read. It may be a folder, or have been moved.");
   if (!file.size) throw new FileError("This file is empty.");
-}
-
-function percent(score) {
-  return `${(100 * score).toFixed(1)}%`;
 }
 
 function scoreBar({ label, score }) {

@@ -21,14 +21,14 @@ export function patchUnder(maps, point) {
 /** Where a grid line lies, in fractions of the preview. The preview leaves out any padding, which lies past 0 to 1. */
 export function edge(maps, axis, line) {
   const [start, end] = [Math.max(0, maps.view[axis]), Math.min(1, maps.view[axis + 2])];
-  return (edgeInPicture(maps, axis, line) - start) / (end - start);
+  return (edgeInImage(maps, axis, line) - start) / (end - start);
 }
 
-/** A point of the patch as /explain takes it, in fractions of the whole picture. Null if the patch is all padding. */
+/** A point of the patch as /explain takes it, in fractions of the whole image. Null if the patch is all padding. */
 export function pointIn(maps, patch) {
   const point = placeOf(maps, patch).map((line, axis) => {
-    const start = Math.max(0, edgeInPicture(maps, axis, line));
-    const end = Math.min(1, edgeInPicture(maps, axis, line + 1));
+    const start = Math.max(0, edgeInImage(maps, axis, line));
+    const end = Math.min(1, edgeInImage(maps, axis, line + 1));
     return end - start > 1e-6 ? (start + end) / 2 : null;
   });
   return point.includes(null) ? null : point;
@@ -55,6 +55,6 @@ export function nearestClickable(maps, patch) {
   return clickablePatches(maps).sort((a, b) => distance(a) - distance(b))[0] ?? patch;
 }
 
-function edgeInPicture({ view, grid }, axis, line) {
+function edgeInImage({ view, grid }, axis, line) {
   return view[axis] + ((view[axis + 2] - view[axis]) * line) / grid;
 }

@@ -57,6 +57,16 @@ def test_a_value_is_the_fall_in_the_calibrated_log_odds_and_is_negative_for_a_ri
     assert red.values[6 * 8 + 1] == pytest.approx(logit, abs=1e-4) and logit > 0
     _, blue = evidence_of_a_dot((256, 256), (48, 208), "squash", "blue")
     assert blue.values[6 * 8 + 1] == pytest.approx(np.log(2) - np.logaddexp(0, logit), abs=1e-4)
+    assert blue.score == pytest.approx(1 / (2 + np.exp(logit)), abs=1e-6)
+
+
+@pytest.mark.parametrize(("passes", "grid"), [(500, 8), (80.9, 7), (25, 4), (9, 2), (-1, 2)])
+def test_a_map_coarsened_to_fewer_passes_keeps_its_peak_on_what_decides(passes, grid):
+    pixels, _ = evidence_of_a_dot((256, 256), (12, 244), "squash")
+    occlusion = Occlusion(pixels, (0, 0, 1, 1), CARD).coarsened(passes)
+    evidence = occlusion.evidence(count_red(np.stack(list(occlusion))))
+    assert (evidence.grid, len(occlusion)) == (grid, 1 + (grid + 1) ** 2)
+    assert np.argmax(evidence.values) == grid * (grid - 1)
 
 
 @pytest.mark.parametrize(("size", "passes"), [((200, 100), 46), ((100, 200), 46), ((5000, 1), 19), ((9, 9), 82)])
@@ -100,7 +110,7 @@ def test_the_command_draws_the_evidence_and_names_a_mistake(cli):
 @pytest.mark.parametrize(("values", "lit"), [([0, 2, -1, 0], [50, 250, 50, 50, 50, 50, 150, 50]), ([0] * 4, [50] * 8)])
 def test_the_figure_shows_for_and_against_on_one_scale(values, lit):
     png = draw_evidence(
-        Image.new("RGB", (99, 99), (0, 250, 0)), Evidence("猫\n" * 99, 2, (0, 0, 1, 1), values), "title"
+        Image.new("RGB", (99, 99), (0, 250, 0)), Evidence("猫\n" * 99, 0.5, 2, (0, 0, 1, 1), values), "title"
     )
     with Image.open(io.BytesIO(png)) as figure:
         cells = [(panel + x, y) for panel in (408, 804) for y in (170, 370) for x in (96, 288)]

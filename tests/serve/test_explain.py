@@ -38,7 +38,8 @@ def test_the_evidence_takes_the_place_of_the_maps_and_is_what_python_gives(sever
     evidence, wanted = reply.pop("evidence"), Classifier(TINY, device="cpu").explain(CAT, view="evidence", label=label)
     assert reply == several.post("/classify", content=PHOTO).json()
     assert evidence["label"] == (label or reply["predictions"][0]["label"])
-    assert evidence == asdict(wanted) | {"view": [0, 0, 1, 1], "values": pytest.approx(wanted.values, abs=2e-4)}
+    rounded = {"score": pytest.approx(wanted.score, abs=1e-4), "values": pytest.approx(wanted.values, abs=2e-4)}
+    assert evidence == asdict(wanted) | {"view": [0, 0, 1, 1]} | rounded
 
 
 def test_a_model_without_clusters_gives_evidence_and_says_what_it_lacks(several):

@@ -1,16 +1,19 @@
-"""The web page, in Chromium: pictures in, answers and errors out."""
+"""The web page, in Chromium: images in, answers and errors out."""
 
+import csv
+import io
 import signal
 import subprocess
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
 from tests.pictures import CAT, drawn_png, encode
 from tests.serve.page_models import variant
-from tests.serve.process import serving
+from tests.serve.process import serving, until
 from tests.tools import program
 
 pytest_plugins = ["tests.browser"]
@@ -31,7 +34,7 @@ def drop(page, path):
         devtools.send("Input.dispatchDragEvent", {"type": kind, "x": 100, "y": 300, "data": data})
 
 
-def test_a_chosen_picture_gets_its_scores_above_the_fold_of_a_phone(page, server):
+def test_a_chosen_image_gets_its_scores_above_the_fold_of_a_phone(page, server):
     page.goto(server.url)
     expect(page.locator("#facts")).to_contain_text("32×32 px input · onnxruntime on cpu")
     expect(page.locator("#untrained, #choice").locator("visible=true")).to_have_count(0)
@@ -83,12 +86,13 @@ def test_light_and_dark_follow_the_system(page, server):
         assert (background - text if is_light else text - background) > 180
 
 
-def test_only_an_unfamiliar_picture_is_marked(page, server):
+def test_only_an_unfamiliar_image_is_marked(page, server):
     page.goto(server.url)
     page.set_input_files("#files", [CAT.with_name("retina.jpg"), CAT])
-    expect(page.locator("ol")).to_have_count(2)
+    expect(page.locator("#summary p")).to_have_text("2 pictures")
     retina, cat = page.locator("article").all()
     cat.locator("summary").click()
+    expect(cat.locator(".frame img")).to_be_visible()
     expect(retina.get_by_text("Unfamiliar picture.")).to_be_visible()
     expect(retina.locator(".verdict")).to_contain_text("unfamiliar")
     expect(cat).not_to_contain_text("unfamiliar", ignore_case=True, use_inner_text=True)
@@ -109,7 +113,7 @@ def test_a_file_that_cannot_be_classified_gets_plain_words_and_no_retry(page, se
         expect(error.locator("button")).to_be_hidden()
 
 
-def test_a_pasted_picture_is_classified(page, server):
+def test_a_pasted_image_is_classified(page, server):
     page.goto(server.url)
     page.evaluate(
         """bytes => {
@@ -122,7 +126,7 @@ def test_a_pasted_picture_is_classified(page, server):
     expect(page.locator("li")).to_have_count(5)
 
 
-def test_a_dropped_folder_gives_its_pictures_or_says_that_it_has_none(page, server):
+def test_a_dropped_folder_gives_its_images_or_says_that_it_has_none(page, server):
     Path("trip/day 2").mkdir(parents=True)
     Path("trip/notes.txt").write_text("not a picture")
     page.goto(server.url)
@@ -132,32 +136,107 @@ def test_a_dropped_folder_gives_its_pictures_or_says_that_it_has_none(page, serv
         Path("trip", name).write_bytes(drawn_png(1))
     drop(page, Path("trip"))
     expect(page.locator("h2")).to_have_text(["trip/9.png", "trip/10.PNG", "trip/day 2/1.png"])
-    expect(page.locator("ol")).to_have_count(3)
+    expect(page.locator(".verdict", has_text="%")).to_have_count(3)
     expect(page.locator("#intake")).to_be_hidden()
+    page.set_input_files("#folder", "trip")
+    expect(page.locator("h2")).to_have_text(["trip/9.png", "trip/10.PNG", "trip/day 2/1.png"] * 2)
 
 
-def test_a_large_folder_is_cut_to_fifty_short_rows_under_a_summary_that_filters_them(page, server):
+def saved_rows(page):
+    with page.expect_download() as download:
+        page.locator("#save").click()
+    return list(csv.reader(io.StringIO(download.value.path().read_text("utf-8-sig"))))
+
+
+def test_a_whole_folder_is_answered_in_short_rows_and_each_image_is_counted_once(page, server):
     Path("many").mkdir()
-    pictures = [CAT.read_bytes(), drawn_png(0), drawn_png(0), b""]
-    for number in range(120):
-        Path(f"many/{number}.png").write_bytes(pictures[number if number < 4 else 1])
+    images = [CAT.read_bytes(), drawn_png(0), drawn_png(0), b""]
+    for number in range(210):
+        Path(f"many/{number}.png").write_bytes(images[number if number < 4 else 1])
     other = server.post("/classify", content=drawn_png(0)).json()["predictions"][0]["label"]
+    answered = server.metric("bplat_predictions_total")
     page.goto(server.url)
     drop(page, Path("many"))
-    expect(page.locator("#intake")).to_contain_text("Only the first 50 pictures")
-    expect(page.locator("h2")).to_have_text([f"many/{number}.png" for number in range(50)])
-    expect(page.locator("#summary p")).to_have_text("50 pictures")
+    expect(page.locator("#summary p")).to_have_text("210 pictures", timeout=120_000)
     counts = page.locator("#summary div button").filter(has_not_text="unfamiliar")
-    expect(counts).to_have_text([f"48 {other}", "1 cat", "1 with no answer"])
-    assert page.evaluate("document.documentElement.scrollHeight") < 4500
+    expect(counts).to_have_text([f"208 {other}", "1 cat", "1 with no answer"])
+    assert len(saved_rows(page)) == 211
+    expect(page.locator("article:visible")).to_have_count(200)
+    page.get_by_role("button", name="Show more").click()
+    page.get_by_text("many/209.png").click()
+    expect(page.locator(".frame img")).to_have_count(2)
+    assert server.metric("bplat_predictions_total") == answered + 209
 
     page.get_by_role("button", name="1 cat").press("Enter")
     expect(page.locator("h2:visible")).to_have_text(["many/0.png"])
     page.keyboard.press("Enter")
-    expect(page.locator("h2:visible")).to_have_count(50)
+    expect(page.locator("article:visible")).to_have_count(200)
 
 
-def test_pictures_are_removed_by_keyboard_or_all_at_once_and_one_removed_in_time_is_never_sent(page, server):
+def test_more_than_the_stated_limit_is_refused(page, server):
+    page.goto(server.url)
+    expect(page.locator("#drop")).to_contain_text("up to 5,000")
+    page.evaluate("""() => {
+        const files = Array.from({ length: 5001 }, () => new File([], "a.png"));
+        document.dispatchEvent(Object.assign(new Event("paste"), { clipboardData: { files } }));
+    }""")
+    expect(page.locator("#intake")).to_contain_text("more than 5,000 pictures")
+    expect(page.locator("article")).to_have_count(0)
+
+
+def test_the_answers_are_saved_as_the_table_that_the_command_writes(page, server, cli):
+    names = ["=1+1.png", 'a,"b".png', "猫.png", " x\\y.png", "'@.png", "'90s.png", "empty.png"]
+    for seed, name in enumerate(names):
+        Path(name).write_bytes(b"" if name == "empty.png" else drawn_png(seed))
+    page.goto(server.url)
+    page.set_input_files("#files", [{"name": n, "mimeType": "", "buffer": Path(n).read_bytes()} for n in names])
+    expect(page.locator("#summary p")).to_have_text("7 pictures")
+    *saved, empty = saved_rows(page)
+    written = cli("classify", *names[:-1], "--format", "csv", "--device", "cpu", "--threads", 1).out
+    header, *rows = csv.reader(io.StringIO(written))
+    assert saved[0] == header and empty == ["empty.png", *[""] * 10, "This file is empty.", ""]
+    for found, wanted in zip(saved[1:], rows, strict=True):
+        assert list(map(float, found[2:11:2])) == pytest.approx(list(map(float, wanted[2:11:2])), abs=1e-4)
+        del found[2:11:2], wanted[2:11:2]
+        assert found == wanted
+
+
+def test_under_a_filter_only_those_images_are_removed_and_undo_puts_them_back(page, server):
+    files = {"a": drawn_png(0), "cat": CAT.read_bytes(), "b": drawn_png(0), "c": b""}
+    page.goto(server.url)
+    page.set_input_files("#files", [{"name": name, "mimeType": "", "buffer": data} for name, data in files.items()])
+    expect(page.locator("#summary p")).to_have_text("4 pictures")
+    verdicts = page.locator(".verdict").all_inner_texts()
+    page.locator("#summary div button").filter(has_not_text="unfamiliar").first.click()
+    assert [row[0] for row in saved_rows(page)] == ["file", "a", "b"]
+    page.get_by_role("button", name="Remove these 2").click()
+    expect(page.locator("h2:visible")).to_have_text(["cat", "c"])
+    upload(page, "new", b"")
+    page.get_by_role("button", name="Undo").click()
+    expect(page.locator("h2:visible")).to_have_text(["new", *files])
+    expect(page.locator(".verdict")).to_have_text(["No answer", *verdicts])
+
+
+def test_after_a_reload_the_old_answers_are_marked_and_not_counted_until_they_are_asked_for_again(page):
+    with serving("--model", variant(Path("mine.onnx")), "--threads", 1, "--workers", 1) as server:
+        page.goto(server.url)
+        page.set_input_files("#files", [CAT] * 2)
+        counts = page.locator("#summary div button")
+        expect(counts).to_have_text(["2 cat"])
+        before = server.get("/model").json()["artifact"]
+        variant(Path("mine.onnx"), classes=list("abcdefghij"))
+        server.process.send_signal(signal.SIGHUP)
+        until(lambda: server.get("/model").json()["artifact"] != before)
+        page.set_input_files("#files", CAT)
+        expect(counts).to_have_text(["2 from another model", "1 d"])
+        expect(page.get_by_text("From another model:").locator("visible=true")).to_have_count(2)
+        assert [row[1] for row in saved_rows(page)] == ["label_1", "d", "", ""]
+        page.get_by_role("button", name="Answer them again").click()
+        expect(counts).to_have_text(["3 d"])
+        expect(page.locator("#outdated, .another").locator("visible=true")).to_have_count(0)
+
+
+def test_images_are_removed_by_keyboard_or_all_at_once_and_one_removed_in_time_is_never_sent(page, server):
     page.route("**/preview?*", lambda _: None, times=1)
     page.goto(server.url)
     sent = []
@@ -175,7 +254,7 @@ def test_pictures_are_removed_by_keyboard_or_all_at_once_and_one_removed_in_time
     expect(page.locator("article, #summary").locator("visible=true")).to_have_count(0)
 
 
-def test_the_banners_retry_mends_every_picture_and_map_that_failed(page, server):
+def test_the_banners_retry_mends_every_image_and_map_that_failed(page, server):
     page.goto(server.url)
     page.set_input_files("#files", CAT)
     expect(page.locator("ol")).to_have_count(1)
@@ -183,12 +262,13 @@ def test_the_banners_retry_mends_every_picture_and_map_that_failed(page, server)
     page.get_by_role("button", name="Clusters").click()
     expect(page.locator(".stage .error")).to_be_visible()
     page.set_input_files("#files", [CAT] * 3)
-    expect(page.locator("#problem")).to_contain_text("3 pictures got no answer")
+    expect(page.locator("#problem")).to_contain_text("cannot be reached")
+    expect(page.locator("#summary")).to_contain_text("3 with no answer")
     page.locator("footer").scroll_into_view_if_needed()
     expect(page.locator("#problem")).to_be_in_viewport(ratio=1)
     page.context.set_offline(False)
     page.locator("#problem").get_by_role("button", name="Retry").click()
-    expect(page.locator("ol")).to_have_count(4)
+    expect(page.locator(".verdict", has_text="%")).to_have_count(4)
     expect(page.locator(".legend").last).to_contain_text("Cluster 0")
     expect(page.locator(".error:not([hidden])")).to_have_count(0)
 

@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+import sys
 from dataclasses import replace
 from urllib.parse import parse_qsl, urlsplit
 
@@ -21,6 +22,15 @@ pytest_plugins = ["tests.browser"]
 
 GRID = 8
 WHITE = [255, 255, 255, 255]
+SLOWED = """
+import time
+from bplat.cli import main
+from bplat.runtime.loaded import LoadedModel
+
+run = LoadedModel.run
+LoadedModel.run = lambda self, images, **options: time.sleep(0.2 * len(images)) or run(self, images, **options)
+main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -41,16 +51,17 @@ def maps_after(page, action, key="maps"):
     return reply.value.json()[key]
 
 
-def open_picture(page, service, model="squash", content=None):
+def open_image(page, service, model="squash", content=None):
     page.goto(service.url)
     page.select_option("#choice select", model)
+    expect(page.locator("h1")).to_have_text(model)
     file = {"name": "picture", "mimeType": "application/octet-stream", "buffer": content or CAT.read_bytes()}
     page.set_input_files("#files", file)
     expect(page.locator(".frame img")).to_be_visible()
 
 
 def open_clusters(page, service, model="squash", content=None):
-    open_picture(page, service, model, content)
+    open_image(page, service, model, content)
     return maps_after(page, page.get_by_role("button", name="Clusters").click)
 
 
@@ -86,11 +97,12 @@ def picked(maps):
 def test_it_opens_on_the_photograph_and_asks_for_no_map(page, service):
     requests = []
     page.on("request", lambda request: requests.append(request.url))
-    open_picture(page, service)
+    open_image(page, service)
     expect(page.locator(".views button")).to_have_text(["Photo", "Evidence", "Clusters", "Attention"])
     expect(page.get_by_role("button", pressed=True)).to_have_text("Photo")
     expect(page.locator(".frame img")).to_have_css("filter", "none")
-    expect(page.locator(".no-clusters, .no-unfamiliar").locator("visible=true")).to_have_count(0)
+    expect(page.locator(".no-clusters, #no-check").locator("visible=true")).to_have_count(0)
+    expect(page.locator("header").get_by_text("can miss half")).to_be_visible()
     assert is_blank(page)
     assert not [url for url in requests if "explain" in url]
 
@@ -123,7 +135,8 @@ def test_the_preview_answers_as_classify_does_with_the_model_that_it_names(servi
 
 
 def test_evidence_is_drawn_for_the_top_class_or_a_chosen_one_and_asked_for_once(page, service):
-    open_picture(page, service)
+    open_image(page, service)
+    strongest = {}
     for label, action in [
         ("cat", page.get_by_role("button", name="Evidence").click),
         ("dog", lambda: page.get_by_label("Evidence for").select_option("dog")),
@@ -133,8 +146,11 @@ def test_evidence_is_drawn_for_the_top_class_or_a_chosen_one_and_asked_for_once(
         assert evidence == expected
         support = np.maximum(expected["values"], 0)
         strength = overlay(page, 0.5, expected["grid"])[:, 3]
-        np.testing.assert_allclose(strength / strength.max(), support / support.max(), atol=0.01)
+        strongest[label] = strength.max()
+        np.testing.assert_allclose(strength, strength.max() * support / support.max(), atol=1.5)
         expect(page.locator(".hint")).to_contain_text(f"support “{label}”")
+    assert 0 < strongest["dog"] < strongest["cat"] / 4
+    expect(page.locator(".hint")).to_contain_text(f"faint, since it scores only {expected['score']:.1%}")
     expect(page.locator(".class option")).to_have_count(10)
     page.context.set_offline(True)
     page.get_by_label("Evidence for").select_option("cat")
@@ -142,10 +158,10 @@ def test_evidence_is_drawn_for_the_top_class_or_a_chosen_one_and_asked_for_once(
 
 
 def test_the_words_place_the_evidence_or_say_that_there_is_none(page, service):
-    open_picture(page, service)
+    open_image(page, service)
     reply = {"artifact": service.get("/model").json()["artifact"]}
     page.route("**/explain?*", lambda route: route.fulfill(json=reply))
-    reply["evidence"] = {"label": "cat", "grid": 2, "view": [0, 0, 1, 1], "values": [0, 2, 1, -3]}
+    reply["evidence"] = {"label": "cat", "score": 1, "grid": 2, "view": [0, 0, 1, 1], "values": [0, 2, 1, -3]}
     page.get_by_role("button", name="Evidence").click()
     expect(page.locator(".hint")).to_contain_text("most of all at the top right")
     reply["evidence"] |= {"label": "dog", "values": [0, -2, -1, -3]}
@@ -182,7 +198,7 @@ def test_a_map_that_fails_gives_way_to_an_error_in_sight_and_retry_keeps_the_lay
 
 
 def test_a_map_from_a_model_that_has_been_replaced_is_not_shown(page, service):
-    open_picture(page, service)
+    open_image(page, service)
     for view, model in [("Clusters", "crop"), ("Evidence", "plain")]:  # of the same input size, and of another
         page.route(
             "**/explain?*", lambda route, _, to=model: route.continue_(url=route.request.url.replace("squash", to))
@@ -256,7 +272,7 @@ def test_the_preview_is_upright_in_formats_that_the_browser_cannot_show_or_turn(
     upright, exif = Image.open(CAT), Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     content = encode(upright.rotate(90, expand=True), form, exif=exif.tobytes())
-    open_picture(page, service, content=content)
+    open_image(page, service, content=content)
     preview = pixels_of(page.locator(".frame img").get_attribute("src"))
     assert abs(preview - np.asarray(upright.resize(preview.shape[1::-1]))).mean() < 10
     assert page.locator(".frame img").bounding_box() == page.locator("canvas").bounding_box()
@@ -288,6 +304,36 @@ def test_choosing_a_model_without_clusters_answers_again_says_what_it_lacks_and_
     expect(page.locator(".views button:visible")).to_have_text(["Photo", "Evidence"])
     lacks = service.get("/model?model=plain").json()["lacks"]
     expect(page.get_by_text(f"No clusters to show. {lacks['clusters']}")).to_be_visible()
-    expect(page.get_by_text(f"cannot tell unfamiliar pictures. {lacks['unfamiliar']}")).to_be_visible()
+    expect(
+        page.locator("header").get_by_text(f"cannot tell unfamiliar pictures. {lacks['unfamiliar']}")
+    ).to_be_visible()
+    expect(page.locator("#has-check")).to_be_hidden()
     maps_after(page, page.get_by_role("button", name="Evidence").click, "evidence")
     expect(page.locator(".legend")).to_have_text("Less to more support")
+
+
+def test_choosing_a_model_while_the_service_is_down_keeps_the_answers(page, service):
+    open_image(page, service)
+    verdict = page.locator(".verdict").inner_text()
+    page.context.set_offline(True)
+    page.select_option("#choice select", "plain")
+    expect(page.locator("#problem")).to_contain_text("cannot be reached")
+    expect(page.locator("#choice select")).to_have_value("squash")
+    expect(page.locator(".verdict")).to_have_text(verdict)
+    expect(page.locator(".frame img")).to_be_visible()
+
+    page.context.set_offline(False)
+    page.route("**/preview?*", lambda route: route.abort())  # it goes down just after the choice
+    page.select_option("#choice select", "plain")
+    expect(page.locator("article > .error")).to_be_visible()
+    expect(page.locator("article summary")).to_contain_text(f"From another model: {verdict}", use_inner_text=True)
+
+
+def test_a_slow_model_gets_a_coarser_map_within_the_deadline(page):
+    """All 82 passes would take 16 s."""
+    with serving("--threads", 1, "--deadline-seconds", 8, command=(sys.executable, "-c", SLOWED, "serve")) as slow:
+        page.goto(slow.url)
+        page.set_input_files("#files", CAT)
+        evidence = maps_after(page, page.get_by_role("button", name="Evidence").click, "evidence")
+        assert 2 <= evidence["grid"] < 6 and len(evidence["values"]) == evidence["grid"] ** 2
+        expect(page.locator(".hint")).to_contain_text("The map is coarse")
