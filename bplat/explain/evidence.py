@@ -72,7 +72,9 @@ class Occlusion:
     def evidence(self, logits: Sequence[Logits]) -> Evidence:
         """The margin is the log-odds of the class's score, which still moves when the score is nearly 1."""
         scaled = np.array(logits, np.float64) / (self._card.temperature or 1.0)
-        index = int(scaled[0].argmax()) if self._label is None else self._card.classes.index(self._label)
+        # An imported model's names may repeat, so it is the best of those that were asked about.
+        asked = [index for index, name in enumerate(self._card.classes) if self._label in (None, name)]
+        index = asked[scaled[0, asked].argmax()]
         margins = scaled[:, index] - np.logaddexp.reduce(np.delete(scaled, index, axis=1), axis=1)
 
         falls = np.zeros((self._grid + 1, self._grid + 1))

@@ -60,6 +60,12 @@ def test_a_value_is_the_fall_in_the_calibrated_log_odds_and_is_negative_for_a_ri
     assert blue.score == pytest.approx(1 / (2 + np.exp(logit)), abs=1e-6)
 
 
+def test_of_two_classes_with_one_name_the_better_is_explained():
+    pixels, red = evidence_of_a_dot((256, 256), (48, 208), "squash")
+    model = SimpleNamespace(card=replace(CARD, classes=["red", "green", "red"]), logits=count_red)
+    assert find_evidence(model, pixels, red.view, "red")[1] == red
+
+
 @pytest.mark.parametrize(("passes", "grid"), [(500, 8), (80.9, 7), (25, 4), (9, 2), (-1, 2)])
 def test_a_map_coarsened_to_fewer_passes_keeps_its_peak_on_what_decides(passes, grid):
     pixels, _ = evidence_of_a_dot((256, 256), (12, 244), "squash")
