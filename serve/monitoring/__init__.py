@@ -1,1 +1,1 @@
-"""What an operator sees of a running service: its metrics, and the pictures that it was unsure of."""
+"""What an operator sees of a running service: its metrics, and the images that it was unsure of."""

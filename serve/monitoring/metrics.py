@@ -19,7 +19,7 @@ SCORES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 NO_MODEL = ""  # the label of a request that named no known model, or was refused before it could
 MAX_CLASSES = 1000  # of one model that have a series of their own
 OTHER_CLASSES = "__other__"
-LABEL_CHARACTERS = 200
+LABEL_CHARACTERS = 200  # a class's name is cut to this
 SERIES_PER_MODEL = 2 * MAX_CLASSES  # the rest is ample for every route with every status
 
 
