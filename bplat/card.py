@@ -45,8 +45,10 @@ class Geometry:
             raise ValueError(f"the margin of resizing is {self.margin!r}")
         if self.resize not in get_args(Resize):
             raise ValueError(f"unknown resize mode {self.resize!r}")
-        if not 0 < self.kept_share <= 1:
-            raise ValueError(f"the crop's share is {self.crop_pct!r}, and must be above 0 and at most 1")
+        if not 0.5 <= self.kept_share <= 1:
+            raise ValueError(f"the crop's share is {self.crop_pct!r}, and must be at least 0.5 and at most 1")
+        if self.resize == "pad" and (self.crop_pct is not None or self.rounding != "none"):
+            raise ValueError("pad keeps the whole image, so it takes no crop")
         if self.interpolation not in get_args(Interpolation):
             raise ValueError(f"unknown interpolation {self.interpolation!r}")
         if self.rounding not in get_args(Rounding):
@@ -90,6 +92,27 @@ class SelfTest:
 
     seeds: list[int]
     logits: list[list[float]]
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """How far a sound run may lie from its reference: see bplat/runtime/tolerance.py.
+
+    Each pair holds the largest difference of a logit, and the embedding's error as a share of its length.
+    """
+
+    median: list[float]  # over the images
+    worst: list[float]
+
+
+@dataclass(frozen=True)
+class PhotoTest:
+    """What a backend must answer for the lossless crops of photographs with these seeds, and how closely."""
+
+    seeds: list[int]
+    logits: list[list[float]]
+    embeddings: list[list[float]] | None
+    tolerance: Tolerance
 
 
 @dataclass(frozen=True)
@@ -138,8 +161,10 @@ class Export:
     probes: list[Probe] = field(default_factory=list)
     blocks: list[BlockPlaces] | None = None
     embedding: Embedding | None = None
+    self_test: PhotoTest | None = None
+    # A file without one is tested on the card's drawn images, as these two say.
     self_test_logits: list[list[float]] | None = None  # int8's own, which a backend must give in place of eager's
-    self_test_bound: float | None = None  # on the median difference, from this model's own rounding
+    self_test_bound: float | None = None  # on the median difference
 
 
 @dataclass(frozen=True)
@@ -216,6 +241,9 @@ class Card:
                     export["blocks"] = [from_known_keys(BlockPlaces, block) for block in blocks]
                 if embedding := export.get("embedding"):
                     export["embedding"] = from_known_keys(Embedding, embedding)
+                if test := export.get("self_test"):
+                    test["tolerance"] = from_known_keys(Tolerance, test["tolerance"])
+                    export["self_test"] = from_known_keys(PhotoTest, test)
             sections = {"training": Training, "self_test": SelfTest, "export": Export, "familiarity": Familiarity}
             for key, kind in sections.items():
                 if section := values.get(key):

@@ -17,7 +17,7 @@ from bplat.data.inspection import inspected
 from bplat.data.names import ordered
 from bplat.data.samples import Dataset, Sample
 from bplat.errors import ImageError
-from bplat.images.decode import open_image
+from bplat.images.decode import header_of, open_image
 from bplat.parallel import map_ahead
 from bplat.progress import short_list, warn
 
@@ -197,6 +197,6 @@ def _copies(images: list[AuditedImage], doubted_rows: set[int]) -> Copies:
 def _size(sample: Sample) -> Size:
     with suppress(ImageError, OSError):  # it may have gone since it was compared
         data = sample.read()
-        width, height = open_image(data, 1).info["stored_size"]
+        width, height = header_of(open_image(data, 1)).stored_size
         return Size(width, height, len(data))
     return Size(0, 0, 0)

@@ -11,6 +11,7 @@ from bplat.images.decode import as_seen, open_image
 from bplat.images.resize import Box, resized
 
 PADDING = (124, 116, 104)  # the mean colour, which normalises to zero
+LONGEST_SHAPE = 4  # one side over the other; resizing all of a longer image could take any amount of memory
 
 
 def to_input(source: bytes | Image.Image, geometry: Geometry) -> NDArray[np.uint8]:
@@ -21,6 +22,11 @@ def to_input(source: bytes | Image.Image, geometry: Geometry) -> NDArray[np.uint
 
 def fit(image: Image.Image, geometry: Geometry) -> NDArray[np.uint8]:
     (width, height), size, interpolation = image.size, geometry.size, geometry.interpolation
+    if geometry.rounding != "none" and max(width, height) <= LONGEST_SHAPE * min(width, height):
+        # Resizing only the part that is kept would round a quarter of the pixels another way.
+        columns, rows, x, y = _whole_pixel_crop(width, height, geometry)
+        return resized(image, columns, rows, (0, 0, width, height), interpolation)[y : y + size, x : x + size].copy()
+
     left, top, right, bottom = field_of_view(width, height, geometry)
     if geometry.resize != "pad":
         return resized(image, size, size, (left * width, top * height, right * width, bottom * height), interpolation)
@@ -33,8 +39,9 @@ def fit(image: Image.Image, geometry: Geometry) -> NDArray[np.uint8]:
 
 def field_of_view(width: int, height: int, geometry: Geometry) -> Box:
     """The model's input as (left, top, right, bottom), in fractions of the upright image. Padding lies past 0 to 1."""
-    if geometry.rounding != "none" and geometry.resize != "pad":
-        return _whole_pixel_crop(width, height, geometry)
+    if geometry.rounding != "none":
+        columns, rows, left, top = _whole_pixel_crop(width, height, geometry)
+        return left / columns, top / rows, (left + geometry.size) / columns, (top + geometry.size) / rows
     if geometry.resize == "squash":
         x = y = geometry.kept_share / 2
     else:
@@ -43,8 +50,8 @@ def field_of_view(width: int, height: int, geometry: Geometry) -> Box:
     return 0.5 - x, 0.5 - y, 0.5 + x, 0.5 + y
 
 
-def _whole_pixel_crop(width: int, height: int, geometry: Geometry) -> Box:
-    """What is kept by resizing to whole pixels and then cutting out the centre, as other libraries do.
+def _whole_pixel_crop(width: int, height: int, geometry: Geometry) -> tuple[int, int, int, int]:
+    """The width and height to which other libraries resize an image, and the left and top of what they cut from it.
 
     Half a pixel's difference here changes a tenth of a small ImageNet model's answers.
     """
@@ -53,5 +60,4 @@ def _whole_pixel_crop(width: int, height: int, geometry: Geometry) -> Box:
     if geometry.resize == "crop":
         columns, rows = (int(shorter * side / min(width, height)) for side in (width, height))
     whole = round if geometry.rounding == "nearest" else math.floor
-    left, top = whole((columns - size) / 2), whole((rows - size) / 2)
-    return left / columns, top / rows, (left + size) / columns, (top + size) / rows
+    return columns, rows, whole((columns - size) / 2), whole((rows - size) / 2)
