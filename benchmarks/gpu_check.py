@@ -16,11 +16,12 @@ from bplat.runtime.gpu import gpu_name
 
 REPORT = Path("gpu-report.md")
 STEP_SECONDS = 570
-PYTEST = ["-m", "pytest", "-v", "--no-header", "--tb=short", "tests/gpu", "-k"]
+PYTEST = ["-m", "pytest", "-v", "-s", "--no-header", "--tb=short", "tests/gpu", "-k"]
 SPEED = ["-m", "benchmarks.gpu_speed"]
 STEPS = {
     "driver": [*PYTEST, "test_the_driver"],
-    "torch": [*PYTEST, "test_torch"],
+    "torch": [*PYTEST, "test_torch and bundled_n"],
+    "torch-s": [*PYTEST, "test_torch and bundled_s"],
     "onnxruntime": [*PYTEST, "test_graph and onnxruntime"],
     "tensorrt": [*PYTEST, "test_graph and tensorrt"],
     "training": [*PYTEST, "test_training"],

@@ -12,8 +12,8 @@ import typer
 
 from bplat import benchmark, pretrained
 from bplat.card import Export
+from bplat.export.api import gate_for
 from bplat.export.exporter import to_graph, with_card
-from bplat.export.self_test import with_self_test
 from bplat.export.traced import traced_graph
 from bplat.export.weights import load_tested, untrained
 from bplat.model.pixels import PixelModel
@@ -58,7 +58,7 @@ def main(
     # Under another architecture's name, the runtime leaves this graph as torch wrote it.
     plain_card = replace(card, architecture="traced", export=Export("fp32", None))
     graphs["traced"] = with_card(traced_graph(model, card, None), plain_card)
-    graphs = {name: with_self_test(graph, model, threads) for name, graph in graphs.items()}
+    graphs = {name: gate_for(model, card).with_self_test(graph) for name, graph in graphs.items()}
 
     contenders: dict[str, Any] = {"eager PyTorch": eager.logits}
     if compiled:

@@ -22,7 +22,7 @@ from bplat.card import Card, Export
 from bplat.data.sources import open_dataset
 from bplat.export.converters import to_int8
 from bplat.export.exporter import with_card
-from bplat.export.pictures import for_reduced_precision
+from bplat.export.gate.images import for_reduced_precision
 from bplat.export.traced import traced_graph
 from bplat.model import load_checkpoint
 from bplat.runtime.artifact import Artifact, read_artifact

@@ -86,6 +86,8 @@ def main(
     lr: float = 1e-3,
     out: Annotated[Path | None, typer.Option(help="A safetensors file for the trained weights.")] = None,
 ) -> None:
+    if out and out.exists():
+        raise typer.BadParameter(f"{out} exists")
     torch.manual_seed(0)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     training, validation = coco_set(train, train_images, True), coco_set(val, val_images, False)

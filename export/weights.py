@@ -8,25 +8,29 @@ from torch import nn
 
 from bplat import pretrained
 from bplat.card import Card
+from bplat.data.samples import Dataset
 from bplat.errors import BplatError
 from bplat.families import family_of
 from bplat.model.checkpoint import build_model, load_checkpoint, seal, serialise
 from bplat.model.pixels import PixelModel
 from bplat.photos import bundled_crops
-from bplat.progress import note, warn
+from bplat.progress import note, short_list, warn
 from bplat.runtime.artifact import Artifact, read_artifact
-from bplat.runtime.rounding import fp32_self_test_bound
-from bplat.runtime.selftest import check_answers
+from bplat.runtime.eager import EagerReference
 
 BUNDLED_SIZE = 32
 
 
-def find_weights(variant: str | None, checkpoint: Path | None, img_size: int | None) -> tuple[nn.Module, Card]:
-    if checkpoint is None:
-        checkpoint = _default_checkpoint(variant, img_size)
-        if checkpoint is None:
-            return untrained(variant or pretrained.VARIANT, img_size or BUNDLED_SIZE)
+def find_weights(
+    variant: str | None, checkpoint: Path | None, img_size: int | None, is_untrained: bool, dataset: Dataset | None
+) -> tuple[nn.Module, Card]:
+    if is_untrained:
+        if checkpoint:
+            raise BplatError("pass --checkpoint or --untrained, not both")
+        warn("EXPORTING UNTRAINED WEIGHTS, whose answers mean nothing")
+        return untrained(variant or pretrained.VARIANT, img_size or BUNDLED_SIZE)
 
+    checkpoint = checkpoint or _default_checkpoint(variant, img_size, dataset)
     model, card = load_tested(checkpoint)
     if variant and family_of(card.architecture).variant != variant:
         raise BplatError(f"{checkpoint} is a {card.architecture}, not variant {variant}")
@@ -35,25 +39,27 @@ def find_weights(variant: str | None, checkpoint: Path | None, img_size: int | N
     return model, card
 
 
-def _default_checkpoint(variant: str | None, img_size: int | None) -> Path | None:
-    """The user's own run comes first. Where another of their runs may be what they meant, they must choose."""
+def _default_checkpoint(variant: str | None, img_size: int | None, dataset: Dataset | None) -> Path:
+    """The user's own run comes first. The bundled weights stand in only where nothing says that others were meant."""
     wanted = variant or pretrained.VARIANT
     own, others = Path("runs", wanted, "model.safetensors"), sorted(Path("runs").glob("*/model.safetensors"))
     if own.exists():
         note(f"exporting {own}")
         return own
-    bundled = pretrained.CHECKPOINTS.get(wanted)
-    if wanted != pretrained.VARIANT and img_size not in (None, BUNDLED_SIZE):
-        bundled = None
+    bundled = pretrained.CHECKPOINTS.get(wanted) if img_size in (None, BUNDLED_SIZE) else None
     if bundled and variant:
         others = [] if variant == pretrained.VARIANT else [run for run in others if _may_be(variant, run)]
     if others:
         raise BplatError(f"there is no {own}; pass --checkpoint with one of: {', '.join(map(str, others))}")
-    if bundled:
-        note(f"exporting the bundled {bundled.stem}")
-    else:
-        warn(f"there is no {own}: EXPORTING UNTRAINED WEIGHTS, whose answers mean nothing")
-        note(f"to train them first: bplat train --data YOUR_IMAGES --variant {wanted} --pretrained")
+    if bundled is None:
+        train = f"bplat train --data YOUR_IMAGES --variant {wanted}" + (" --pretrained" if wanted != "n" else "")
+        raise BplatError(f"there is no {own}: train it with `{train}`, or pass --untrained for random weights")
+    if dataset and (unknown := sorted(set(dataset.classes) - set(read_artifact(bundled).card.classes))):
+        raise BplatError(
+            f"there is no {own}, and the bundled {bundled.stem} does not know {short_list(unknown)}: "
+            f"pass --checkpoint with your model, or with {bundled} if you do mean that"
+        )
+    note(f"exporting the bundled {bundled.stem}")
     return bundled
 
 
@@ -67,8 +73,7 @@ def _may_be(variant: str, checkpoint: Path) -> bool:
 def load_tested(checkpoint: Path) -> tuple[nn.Module, Card]:
     """The gate's reference, which like any other model must pass the self-test first."""
     model, card = load_checkpoint(checkpoint)
-    bound = fp32_self_test_bound(model, card)
-    check_answers(PixelModel(model, card).logits, card, "fp32", 4, "in torch on cpu", bound)
+    EagerReference(model, card).check_card()
     return model, card
 
 

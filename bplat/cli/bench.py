@@ -44,12 +44,11 @@ def bench(
     if len({artifact.card.version for artifact in artifacts}) > 1:
         raise BplatError(f"{model} was not exported from {checkpoint}")
     if artifacts[-1].kind == "checkpoint":
-        from bplat.export.exporter import to_graph
-        from bplat.export.self_test import with_self_test
+        from bplat.export.api import gate_for
         from bplat.model.checkpoint import parse_checkpoint
 
         network, card = parse_checkpoint(artifacts[-1].content, artifacts[-1].path)
-        artifacts.append(with_self_test(to_graph(network, card), network, threads=1))
+        artifacts.append(gate_for(network, card).graph("fp32"))
 
     batches, threads = batch_size or [1, 32], threads or usable_cores()
     contenders = benchmark.contenders(artifacts, parse_device(device), threads, max(batches))

@@ -15,6 +15,7 @@ Images = Annotated[
     int | None, Option(min=16, help="Images to check on, a quarter of them flat.", show_default="256; 32 if untrained")
 ]
 MaxDrop = Annotated[float, Option(min=0, help="Points of accuracy that fp16 or int8 may lose.")]
+Verbose = Annotated[bool, Option("--verbose", help="List every check, and not only those that fail.")]
 
 
 def export(
@@ -27,7 +28,10 @@ def export(
     data: Data = None,
     max_drop: MaxDrop = 0.5,
     images: Images = None,
+    untrained: Annotated[bool, Option("--untrained", help="Export random weights, to try the path.")] = False,
     img_size: Annotated[int | None, Option(help="Of untrained weights.", show_default="32")] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
     threads: Threads = None,
     label_column: LabelColumn = None,
     path_column: PathColumn = None,
@@ -37,6 +41,16 @@ def export(
 ) -> None:
     """Write a static-shape ONNX graph, if it passes the parity gate."""
     from bplat.export.api import export_onnx
+    from bplat.export.gate.checks import Report
+
+    reports: list[Report] = []
+
+    def show(report: Report) -> None:
+        reports.append(report)
+        if not as_json:
+            print(report)
+        elif report.failures:
+            print(json.dumps({"path": None} | report.to_dict()))
 
     written = export_onnx(
         checkpoint,
@@ -48,6 +62,7 @@ def export(
         embedding=embedding,
         max_drop=max_drop,
         images=images,
+        untrained=untrained,
         img_size=img_size,
         threads=threads,
         label_column=label_column,
@@ -55,9 +70,10 @@ def export(
         exclude=exclude,
         layout=layout,
         group=group,
-        on_report=print,
+        on_report=show,
+        verbose=verbose,
     )
-    print(f"wrote {written}")
+    print(json.dumps({"path": str(written)} | reports[0].to_dict()) if as_json else f"wrote {written}")
 
 
 def parity(
@@ -65,6 +81,7 @@ def parity(
     model: Annotated[Path, Option(help="An ONNX file or an engine.")],
     data: Data = None,
     as_json: Json = False,
+    verbose: Verbose = False,
     max_drop: MaxDrop = 0.5,
     images: Images = None,
     backend: Backend = "auto",
@@ -94,7 +111,8 @@ def parity(
         layout=layout,
         group=group,
     )
+    report.verbose = verbose
     print(json.dumps(report.to_dict()) if as_json else report)
     if report.failures:
-        advice = f". If the file is as it was exported: {report.advice}" if report.advice else ""
-        raise BplatError(f"{model} failed: {'; '.join(report.failures)}{advice}")
+        report.advice = report.advice and f"If the file is as it was exported: {report.advice}"
+        raise BplatError(f"{model} failed: {report.cause}")

@@ -19,7 +19,7 @@ class Outputs:
     logits: Logits  # [batch, classes]
     embeddings: NDArray[np.float32] | None = None  # [batch, width]; None if the file's card names none
 
-    def __getitem__(self, rows: slice) -> "Outputs":
+    def __getitem__(self, rows: slice | NDArray[np.int64]) -> "Outputs":
         return Outputs(self.logits[rows], None if self.embeddings is None else self.embeddings[rows])
 
     @staticmethod

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -75,19 +76,23 @@ def choose_backend(artifact: Artifact, backend: str, options: BackendOptions, no
 
 def _self_tested(backend: Backend, artifact: Artifact) -> Backend:
     try:
-        run_self_test(backend, artifact.card)
+        if artifact.kind == "checkpoint":
+            _test_checkpoint(backend, artifact)
+        else:
+            run_self_test(backend, artifact.card)
     except SelfTestError as error:
         if backend.optimisation:
-            raise OptimisationError(backend.optimisation, "with them, the model fails its self-test") from error
-        if artifact.kind != "checkpoint" or backend.precision != "fp32":
-            raise
-        # A checkpoint's card records no bound. Deriving one takes a while, and most models pass the tightest.
-        run_self_test(backend, artifact.card, _derived_bound(artifact))
+            raise OptimisationError(backend.optimisation, str(error)) from error
+        raise
     return backend
 
 
-def _derived_bound(checkpoint: Artifact) -> float:
-    from bplat.model.checkpoint import parse_checkpoint
-    from bplat.runtime.rounding import fp32_self_test_bound
+def _test_checkpoint(backend: Backend, checkpoint: Artifact) -> None:
+    """Its card records no tolerance. Measuring one takes a while, and in fp32 most models pass the default."""
+    from bplat.runtime.eager import card_with_self_test
 
-    return fp32_self_test_bound(*parse_checkpoint(checkpoint.content, checkpoint.path))
+    if backend.precision == "fp32":
+        with suppress(SelfTestError):
+            run_self_test(backend, checkpoint.card)
+            return
+    run_self_test(backend, card_with_self_test(checkpoint, backend.precision))

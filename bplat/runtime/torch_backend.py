@@ -12,7 +12,7 @@ from bplat.errors import BplatError, DeviceFaultError, OutOfMemoryError, Unavail
 from bplat.model.checkpoint import parse_checkpoint
 from bplat.model.pixels import PixelModel
 from bplat.runtime.artifact import Artifact
-from bplat.runtime.backend import BackendOptions, Outputs, Pixels, buckets_up_to, in_buckets
+from bplat.runtime.backend import BackendOptions, OptimisationError, Outputs, Pixels, buckets_up_to, in_buckets
 from bplat.runtime.torch_device import torch_device
 
 CPU_BATCH = 12  # a larger batch is no faster per image
@@ -24,9 +24,9 @@ def open_backend(artifact: Artifact, options: BackendOptions) -> "Eager | Graphe
         raise UnavailableError("PyTorch's fp16 path needs a GPU: pass --precision fp32")
     model = PixelModel(*parse_checkpoint(artifact.content, artifact.path))
     try:
-        if device.type == "cpu" or options.precision == "fp32":
+        if device.type == "cpu" or options.precision == "fp32" or not options.optimise:
             return Eager(model.to(device), device, options)
-        return Graphed(model.to(device), device, artifact.card.size, options.max_batch)
+        return Graphed(model.to(device), device, artifact.card.size, options)
     except torch.OutOfMemoryError as error:
         raise OutOfMemoryError(f"PyTorch ran out of memory on {device}: lower --max-batch") from error
     except RuntimeError as error:  # such as a GPU in exclusive mode
@@ -87,10 +87,11 @@ class Halved(nn.Module):
 class Graphed:
     name = "torch"
     precision: Precision = "fp16"
-    optimisation: str | None = None
 
-    def __init__(self, model: PixelModel, device: torch.device, size: int, max_batch: int) -> None:
-        self.device, self._lock = str(device), threading.Lock()
+    def __init__(self, model: PixelModel, device: torch.device, size: int, options: BackendOptions) -> None:
+        self.device, self._lock, max_batch = str(device), threading.Lock(), options.max_batch
+        # Unless fp16 was asked for, a model that fails in it stays on the GPU, in fp32.
+        self.optimisation = "compiled fp16" if options.precision == "auto" else None
         self.batch_sizes: Sequence[int] = buckets_up_to(max_batch)
         self._model = torch.compile(Halved(model))  # kept, since the graphs read its weights
         self._stream = torch.cuda.Stream(device)
@@ -106,10 +107,10 @@ class Graphed:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            raise UnavailableError(
-                f"cannot compile the model for {device} ({first_line(error)}): it needs a C compiler; "
-                "--precision fp32 runs it eagerly"
-            ) from error
+            cause = f"cannot compile the model for {device} ({first_line(error)}): it needs a C compiler"
+            if self.optimisation:
+                raise OptimisationError(self.optimisation, cause) from error
+            raise UnavailableError(f"{cause}; --precision fp32 runs it eagerly") from error
 
     def run(self, images: Pixels) -> Outputs:
         with self._lock:

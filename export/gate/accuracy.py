@@ -1,4 +1,4 @@
-"""What reduced precision may cost in agreement and accuracy."""
+"""What a precision may cost in agreement and accuracy."""
 
 import math
 
@@ -6,53 +6,53 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bplat.card import Precision
-from bplat.export.gate.checks import Report, at_least, at_most, none_of
+from bplat.export.gate.checks import Report, at_most, none_of
+from bplat.runtime.backend import Logits
+from bplat.runtime.tolerance import keeps_class
 
-AGREEMENT = {"fp16": 0.99, "int8": 0.95}
+CHANGED_CLASSES = {"fp32": 0.01, "fp16": 0.01, "int8": 0.05}
 RESOLUTION = 5  # images that the allowed drop must amount to before it can be told from chance
 COLLAPSE_FROM = 5  # right answers that a class needs before losing over half of them means anything
 
-ClassIndices = NDArray[np.int64]
+
+def check_agreement(
+    report: Report, found: Logits, expected: Logits, tie: float, precision: Precision, is_bounded: bool = True
+) -> None:
+    """A change between two classes whose logits are within `tie` is reported, but does not count."""
+    changed, beyond_ties = (int((~keeps_class(found, expected, margin)).sum()) for margin in (0.0, tie))
+    if is_bounded:
+        name = "images that change class, near-ties aside"
+        report.checks.append(at_most(name, beyond_ties / len(found), CHANGED_CLASSES[precision], ".1%"))
+    ties = f" (of the other {changed}, near-ties: {changed - beyond_ties})" if changed else ""
+    report.notes.append(f"{1 - changed / len(found):.1%} of the images keep their class{ties}")
 
 
 def check_accuracy(
     report: Report,
-    expected: ClassIndices,
-    found: ClassIndices,
-    labels: ClassIndices | None,
+    found: Logits,
+    expected: Logits,
+    labels: NDArray[np.int64] | None,
     classes: list[str],
-    precision: Precision,
     max_drop: float,
-    kept: float | None = None,
-) -> None:
-    """`kept` is the share of the images that keep their class, if near-ties are to count among them."""
-    agreement = float((found == expected).mean())
-    kept = agreement if kept is None else kept
-    needed = math.ceil(RESOLUTION * 100 / max(max_drop, 0.1))
-    resolved = labels is not None and len(labels) >= needed
-    if precision == "fp16" or not resolved:
-        report.checks.append(at_least("images that keep their class", kept, AGREEMENT[precision]))
-    if kept > agreement:
-        report.notes.append(f"{agreement:.2%} of the images keep their class, and {kept - agreement:.2%} nearly tie")
-    elif precision != "fp16" and resolved:
-        report.notes.append(f"{agreement:.2%} of the images keep their class")
-
-    truth = expected if labels is None else labels
-    before, after = (np.bincount(truth[answers == truth], minlength=len(classes)) for answers in (expected, found))
+) -> bool:
+    """Returns whether there are enough labelled images to tell a drop of `max_drop` points from chance."""
+    _, firsts, names = np.unique(classes, return_index=True, return_inverse=True)
+    first_of_name = firsts[names]  # an imported model's class names may repeat
+    reference, answers = first_of_name[expected.argmax(1)], first_of_name[found.argmax(1)]
+    truth = reference if labels is None else labels
+    before, after = (np.bincount(truth[given == truth], minlength=len(classes)) for given in (reference, answers))
     collapsed = np.flatnonzero((before >= COLLAPSE_FROM) & (2 * after < before))
     report.checks.append(none_of("collapsed classes", [classes[index] for index in collapsed]))
-
     if labels is None:
-        report.notes.append("with no labels of this model's classes, accuracy was not measured: gated on agreement")
-        return
-    report.notes.append(
-        f"top-1: {before.sum() / len(labels):.2%} in the checkpoint, {after.sum() / len(labels):.2%} here"
-    )
-    if resolved:
-        drop = 100 * (before.sum() - after.sum()) / len(labels)
-        report.checks.append(at_most("accuracy lost, in points", drop, max_drop, ".2f"))
-    else:
-        report.notes.append(
-            f"{len(labels)} images are too few to resolve a drop of {max_drop} points ({needed} would): "
-            "gated on agreement"
-        )
+        report.notes.append("accuracy was not measured: that needs --data with this model's classes")
+        return False
+
+    line = f"top-1 is {after.sum() / len(labels):.2%}, and {before.sum() / len(labels):.2%} in fp32"
+    needed = math.ceil(RESOLUTION * 100 / max(max_drop, 0.1))
+    if len(labels) < needed:
+        report.notes.append(f"{line}: too few images to resolve a drop of {max_drop} points, which takes {needed}")
+        return False
+    report.notes.append(line)
+    drop = 100 * (before.sum() - after.sum()) / len(labels)
+    report.checks.append(at_most("accuracy lost, in points", drop, max_drop, ".2f"))
+    return True

@@ -1,41 +1,33 @@
-"""The gate: whether an artifact's answers are the checkpoint's own."""
+"""The gate: whether an artifact's answers are its source's own."""
 
-from dataclasses import dataclass, fields, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
 import numpy as np
+import onnx
 from torch import nn
 
-from bplat.card import Card, Precision
-from bplat.export.exporter import to_graph
-from bplat.export.gate.accuracy import check_accuracy
-from bplat.export.gate.checks import Report, none_of
-from bplat.export.gate.exact import BATCH, answers_of, check_exact
+from bplat.card import Card, PhotoTest, Precision
+from bplat.export.exporter import to_graph, with_card
+from bplat.export.gate.accuracy import check_accuracy, check_agreement
+from bplat.export.gate.checks import Check, Report, at_most, none_of
 from bplat.export.gate.gpu_rounding import rounding_session
-from bplat.export.gate.reduced import (
-    GPU_FP16_SHARE,
-    Distance,
-    allowance,
-    check_close,
-    check_finite,
-    check_rounded,
-    routing_noise,
-)
+from bplat.export.gate.graph_reference import GraphReference
+from bplat.export.gate.images import GateImages, flat_images
+from bplat.export.gate.levels import answers_of, check_levels, compare
 from bplat.export.gate.structure import check_structure
-from bplat.export.pictures import Pictures, flat_images
-from bplat.export.self_test import check_bound, check_self_test, with_self_test
 from bplat.families import family_of
-from bplat.model.pixels import PixelModel
 from bplat.runtime.artifact import Artifact
-from bplat.runtime.backend import Backend, BackendOptions, Pixels
+from bplat.runtime.backend import Backend, BackendOptions, Logits, Pixels
+from bplat.runtime.eager import EagerReference
 from bplat.runtime.onnxruntime.cpu import CpuSession
-from bplat.runtime.rounding import fp32_bounds
-from bplat.runtime.selftest import (
-    SHARE_OF_SPREAD,
-    share_keeping_class,
-)
+from bplat.runtime.selftest import SEEDS, SelfTestError, make_self_test, run_self_test
+from bplat.runtime.tolerance import Expectation, Reference, spread
 
-NOT_COMPARED = ("export", "self_test")  # the checkpoint has none of the first, and the gate runs the second
+NOT_COMPARED = ("export", "self_test")  # a checkpoint has none of the first, and has passed the second
+RECHECK_HEADROOM = 4  # another processor measures another noise
+FEWEST_SAMPLED = 12  # images, below which a median means little
 INSTEAD = {
     "fp16": "Export it in fp32, which a GPU runs too",
     "int8": "Export it in fp32 for a CPU, or in fp16 for a GPU",
@@ -44,29 +36,44 @@ INSTEAD = {
 
 @dataclass(frozen=True)
 class ParityGate:
-    """A checkpoint, and the images and allowance that its artifacts are checked with."""
+    """A source, and the images and allowance that its artifacts are checked with."""
 
-    model: nn.Module
+    source: nn.Module | Artifact  # an eager model, or an fp32 graph that is trusted
     card: Card
-    pictures: Pictures
-    images: int = 256  # for fp32, a quarter of them flat
+    images: GateImages
+    count: int = 256  # of the images that fp32 is checked on, a quarter of them flat
     max_drop: float = 0.5
     threads: int = 1
-    batch_size: int | None = None  # of the fp32 graph that reduced precision is scored against
+    batch_size: int | None = None  # of the graphs that it writes
+    self_test_seeds: Sequence[int] = SEEDS
+    _self_tests: dict[Precision, PhotoTest] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def reference(self) -> Reference:
+        if isinstance(self.source, Artifact):
+            return GraphReference(self.source, self.threads)
+        return EagerReference(self.source, self.card)
 
     @cached_property
     def fp32_graph(self) -> Artifact:
-        return to_graph(self.model, self.card, "fp32", self.batch_size)
+        if isinstance(self.source, Artifact):
+            return self.source
+        return to_graph(self.source, self.card, "fp32", self.batch_size)
 
     @cached_property
     def fp32_session(self) -> CpuSession:
         return CpuSession(self.fp32_graph, BackendOptions("cpu", self.threads))
 
     def graph(self, precision: Precision) -> Artifact:
-        """The checkpoint's graph, not yet checked."""
-        calibration = self.pictures.calibration
-        graph = to_graph(self.model, self.card, precision, self.batch_size, calibration, self.threads, self.fp32_graph)
-        return with_self_test(graph, self.model, self.threads)
+        """The source's graph with its self-test, not yet checked."""
+        model, calibration = None if isinstance(self.source, Artifact) else self.source, self.images.calibration
+        graph = to_graph(model, self.card, precision, self.batch_size, calibration, self.threads, self.fp32_graph)
+        return self.with_self_test(graph)
+
+    def with_self_test(self, graph: Artifact) -> Artifact:
+        assert graph.card.export
+        export = replace(graph.card.export, self_test=self._self_test(graph))
+        return with_card(onnx.load_from_string(graph.content), replace(graph.card, export=export))
 
     def check(self, artifact: Artifact, backend: Backend) -> Report:
         report = Report()
@@ -76,73 +83,111 @@ class ParityGate:
             return report
         if artifact.kind == "onnx":
             report.checks += check_structure(artifact.content, artifact.card)
-        report.checks += check_bound(artifact.card, self.model)
+            report.checks += self._check_stored_tolerance(artifact)
         is_well_formed = not report.failures
-        report.checks.append(check_self_test("the card's self-test", backend, artifact.card))
+        report.checks.append(_check_self_test("the card's self-test", backend, artifact.card))
 
-        flat = flat_images(self.images // 4, self.card.size)
         if backend.precision == "fp32":
-            self._check_fp32(report, artifact, backend, flat)
-        elif self._prove_reference(report, flat):
-            self._check_reduced(report, artifact, backend, flat)
+            self._check_fp32(report, artifact, backend)
+        elif self._prove_fp32_graph(report):
+            self._check_reduced(report, artifact, backend)
             if report.failures and is_well_formed:
                 cause = f"The model passes in fp32, so {backend.precision} rounds too coarsely for it"
                 report.advice = f"{cause}. {INSTEAD[backend.precision]}"
         return report
 
-    def _check_fp32(self, report: Report, artifact: Artifact | None, backend: Backend, flat: Pixels) -> None:
-        """Without `artifact`, only the graph as `backend` runs it is checked, and not also the file as it stands."""
-        photographs = self.pictures.photographs[: self.images - len(flat)]
-        report.notes.append(
-            f"{backend.name} on {backend.device}, fp32, against eager PyTorch on the CPU: "
-            f"{len(flat)} flat images and {len(photographs)} {self.pictures.source}"
-        )
-        plain = None
-        has_picks = artifact and artifact.kind == "onnx" and artifact.card.export and artifact.card.export.probes
-        if artifact and has_picks and (backend.optimisation or not isinstance(backend, CpuSession)):
+    def _self_test(self, graph: Artifact) -> PhotoTest:
+        assert graph.card.export
+        precision = graph.card.export.precision
+        if precision not in self._self_tests:
+            # int8's scales fit the user's images, so on others it may be far from eager. It is its own reference.
+            reference = GraphReference(graph, self.threads) if precision == "int8" else self.reference
+            self._self_tests[precision] = make_self_test(reference, self.card.size, precision, self.self_test_seeds)
+        return self._self_tests[precision]
+
+    def _check_stored_tolerance(self, graph: Artifact) -> list[Check]:
+        """A card whose tolerance is too wide would let any backend pass."""
+        if not (graph.card.export and graph.card.export.self_test):
+            return []
+        stored, due = graph.card.export.self_test.tolerance, self._self_test(graph).tolerance
+        widening = np.divide(stored.median + stored.worst, np.maximum(due.median + due.worst, 1e-12)).max()
+        return [at_most("the self-test's tolerance, over that measured here", widening, RECHECK_HEADROOM)]
+
+    def _check_fp32(self, report: Report, artifact: Artifact, backend: Backend) -> None:
+        expected = self._expect(self._flat_and_photographs(self.count))
+        found, logits = check_levels(report, "fp32", backend, expected, self.count), expected.answers.outputs.logits
+        has_picks = artifact.kind == "onnx" and expected.answers.picks is not None
+        if has_picks and (backend.optimisation or not isinstance(backend, CpuSession)):
+            # The backend read its weights from this same file, so a quarter of the images are enough.
             plain = CpuSession(artifact, BackendOptions("cpu", self.threads, optimise=False))
-        images = np.concatenate([flat, photographs])
-        bounds = fp32_bounds(self.model, self.card, images)
-        check_exact(report, PixelModel(self.model, self.card), images, bounds, backend, plain)
+            check_levels(report, "the file as it stands", plain, expected, self._sampled)
 
-    def _prove_reference(self, report: Report, flat: Pixels) -> bool:
-        """Thousands of images are scored against an fp32 graph, which is far quicker than eager once it is proved."""
-        proof = Report()
-        self._check_fp32(proof, None, self.fp32_session, flat)
-        report.checks += [replace(check, name=f"fp32 reference, {check.name}") for check in proof.checks]
-        report.notes += proof.notes
-        return not proof.failures
+        flat = self.count // 4
+        self._describe(report, backend, f"{flat} flat images and {len(found) - flat}", found, logits)
+        check_agreement(report, found, logits, expected.free.median[0], "fp32")
 
-    def _check_reduced(self, report: Report, artifact: Artifact, backend: Backend, flat: Pixels) -> None:
-        photographs, precision = self.pictures.photographs, backend.precision
-        report.notes.append(
-            f"{backend.name} on {backend.device}, {precision}, against that fp32 graph: "
-            f"{len(photographs)} {self.pictures.source}"
-        )
-        check_finite(report, precision, backend, flat)
-        expected = answers_of(self.fp32_session, photographs, BATCH).outputs
-        noise = routing_noise(self.fp32_session, photographs, expected)
-        share = GPU_FP16_SHARE if precision == "fp16" and backend.device != "cpu" else SHARE_OF_SPREAD[precision]
-        allowed = allowance(expected, share, noise if precision == "fp16" else Distance())
-        if self.fp32_session.gives_picks:
-            report.notes.append(
-                f"a change in the pixels' lowest bit moves fp32's own logits by {noise.logits:.2g}, "
-                f"and its embeddings by {noise.embeddings:.2g}"
-            )
+    def _prove_fp32_graph(self, report: Report) -> bool:
+        """Thousands of images are scored against the fp32 graph, which is far quicker than eager once it is proved."""
+        failed_before = len(report.failures)
+        if self.fp32_graph is not self.source:
+            check_levels(report, "the fp32 graph", self.fp32_session, self._sample, self._sampled)
+        return len(report.failures) == failed_before
 
-        found = answers_of(backend, photographs, BATCH).outputs
-        check_close(report, "batch 1", answers_of(backend, photographs[:BATCH], 1).outputs, expected, allowed)
-        check_close(report, f"batch {BATCH}", found, expected, allowed)
-        answers = expected.logits.argmax(1), found.logits.argmax(1)
-        kept = share_keeping_class(found.logits, expected.logits, noise.logits)
-        check_accuracy(report, *answers, self.pictures.labels, self.card.classes, precision, self.max_drop, kept)
+    def _check_reduced(self, report: Report, artifact: Artifact, backend: Backend) -> None:
+        precision, photographs, flat = backend.precision, self.images.photographs, self._sampled // 4
+        sample = Expectation(self.reference, self._sample.images[flat:], self._sample.answers[flat:], precision)
+        check_levels(report, precision, backend, sample, self._sampled // 2)
+        report.checks.append(_check_finite(precision, backend, self._sample.images[:flat]))
+        if precision == "fp16" and backend.device == "cpu":  # which shows only a part of a GPU's error
+            rounded, name = rounding_session(artifact, self.threads), "fp16 with a GPU's rounding"
+            report.checks.append(_check_self_test(f"{name}: the card's self-test", rounded, artifact.card))
+            report.checks.append(_check_finite(name, rounded, self._sample.images[: min(flat, 4)]))
+            check_levels(report, name, rounded, sample, max(FEWEST_SAMPLED, self._sampled // 4))
 
-        if precision == "fp16" and backend.device == "cpu":
-            rounded, sample = rounding_session(artifact, self.threads), photographs[: self.images // 2]  # it is slow
-            report.notes.append(f"rounded: {len(sample)} of them, with every tensor and sum in fp16, as on a GPU")
-            report.checks.append(check_self_test("rounded: the card's self-test", rounded, artifact.card))
-            check_finite(report, "rounded", rounded, flat[:4])
-            check_rounded(report, rounded, PixelModel(self.model, self.card), sample, expected, noise)
+        found, expected = (answers_of(session, photographs).outputs for session in (backend, self.fp32_session))
+        report.checks += compare(f"{precision}, all images", found, expected, sample.free, worst=False)
+        self._describe(report, backend, str(len(photographs)), found.logits, expected.logits)
+        # Two classes nearly tie if even fp16's rounding can swap them.
+        tie, _ = (sample if precision == "fp16" else replace(sample, precision="fp16")).free.median
+        labels, classes = self.images.labels, self.card.classes
+        is_resolved = check_accuracy(report, found.logits, expected.logits, labels, classes, self.max_drop)
+        check_agreement(report, found.logits, expected.logits, tie, precision, precision == "fp16" or not is_resolved)
+
+    @property
+    def _sampled(self) -> int:
+        """How many images the slower checks take."""
+        return max(self.count // 4, min(self.count, 2 * FEWEST_SAMPLED))
+
+    @cached_property
+    def _sample(self) -> Expectation:
+        return self._expect(self._flat_and_photographs(self._sampled))
+
+    def _flat_and_photographs(self, count: int) -> Pixels:
+        return np.concatenate([flat_images(count // 4, self.card.size), self.images.photographs[: count - count // 4]])
+
+    def _expect(self, images: Pixels) -> Expectation:
+        return Expectation(self.reference, images, self.reference.run(images), "fp32")
+
+    def _describe(self, report: Report, backend: Backend, count: str, found: Logits, expected: Logits) -> None:
+        error = np.median(abs(found - expected).max(1))
+        report.notes += [
+            f"{backend.precision} ran in {backend.name} on {backend.device}, on {count} {self.images.origin}",
+            f"its logits are a median of {error:.2g} from {self.reference.name}'s, which span {spread(expected):.2g}",
+        ]
+
+
+def _check_self_test(name: str, backend: Backend, card: Card) -> Check:
+    try:
+        share = run_self_test(backend, card)
+    except SelfTestError as error:
+        return Check(name, False, str(error))
+    return Check(name, True, f"passed, using {share:.0%} of its tolerance", share_of_bound=share)
+
+
+def _check_finite(name: str, backend: Backend, flat: Pixels) -> Check:
+    noise = np.random.default_rng(0).integers(0, 256, (4, *flat.shape[1:]), np.uint8)
+    logits = answers_of(backend, np.concatenate([flat, noise])).outputs.logits
+    return at_most(f"{name}: NaN or infinite logits on flat and noise images", (~np.isfinite(logits)).sum(), 0, "d")
 
 
 def _differing_fields(card: Card, checkpoint: Card) -> list[str]:

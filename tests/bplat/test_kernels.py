@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 
 from bplat import Classifier, pretrained
 from bplat.export.exporter import to_graph
-from bplat.export.pictures import flat_images
+from bplat.export.gate.images import flat_images
 from bplat.model.pixels import PixelModel
 from bplat.photos import bundled_crops
 from bplat.runtime.artifact import read_artifact

@@ -15,7 +15,7 @@ from bplat.model import load_checkpoint
 from bplat.model.pixels import PixelModel
 from bplat.photos import bundled_crops
 from bplat.runtime.backend import Outputs, buckets_up_to, in_buckets
-from bplat.runtime.selftest import median_bound
+from bplat.runtime.tolerance import spread
 from bplat.runtime.torch_backend import Halved
 from tests.pictures import CAT
 
@@ -74,7 +74,7 @@ def test_the_half_precision_model_traces_whole_and_stays_close_to_eager(bundled)
     images = bundled_crops(2, 32)
     halved = torch.compile(Halved(PixelModel(*load_checkpoint(pretrained.CHECKPOINT))), backend="eager", fullgraph=True)
     found, expected = halved(torch.from_numpy(images))[0].numpy(), PixelModel(*bundled).logits(images)
-    assert 0 < np.median(abs(found - expected).max(1)) <= median_bound(expected, "fp16")
+    assert 0 < np.median(abs(found - expected).max(1)) <= 0.02 * spread(expected)
 
 
 @settings(derandomize=True, deadline=None, database=None)

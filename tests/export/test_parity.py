@@ -10,25 +10,29 @@ import pytest
 import torch
 
 from bplat import pretrained
+from bplat.card import Tolerance
 from bplat.export import static_clusters
 from bplat.export.api import gate_for
 from bplat.export.exporter import to_graph, with_card
 from bplat.export.gate.checks import Report
-from bplat.export.gate.exact import check_exact
+from bplat.export.gate.levels import check_levels
 from bplat.export.gate.structure import check_structure
 from bplat.export.weights import as_artifact
 from bplat.model.checkpoint import seal
 from bplat.model.pixels import PixelModel
 from bplat.photos import bundled_crops
-from bplat.runtime import rounding
 from bplat.runtime.artifact import read_artifact
 from bplat.runtime.backend import BackendOptions
+from bplat.runtime.eager import EagerReference
 from bplat.runtime.loaded import LoadedModel
 from bplat.runtime.onnxruntime import fused, kernels
 from bplat.runtime.onnxruntime.cpu import CpuSession
-from bplat.runtime.rounding import Fp32Bounds
 from bplat.runtime.selftest import SelfTestError
+from bplat.runtime.tolerance import Expectation
 from tests.models import TINY, lively
+
+FREE, PINNED = "fp32: median error of the logits", "fp32, pinned: worst error of the logits"
+SHORTFALL = "fp32, pinned: worst shortfall of a pick"
 
 
 def check(model, card, artifact, images=16):
@@ -38,7 +42,7 @@ def check(model, card, artifact, images=16):
 
 
 def passes_both_levels(report):
-    return not report.failures and {"free", "pinned"} <= {check.name.split(",")[0] for check in report.checks}
+    return not report.failures and {FREE, PINNED, SHORTFALL} <= {check.name for check in report.checks}
 
 
 @pytest.mark.parametrize("variant", "ntsb")
@@ -95,27 +99,27 @@ def test_a_wrong_mean_is_caught(bundled):
     model, card = bundled
     graph = to_graph(model, replace(card, mean=[card.mean[0] + 0.01, *card.mean[1:]]))
     failures = check(model, card, replace(graph, card=replace(graph.card, mean=card.mean))).failures
-    assert {"the card's self-test", "free, batch 1: median difference"} <= set(failures)
+    assert {"the card's self-test", FREE} <= set(failures)
 
 
 def test_one_perturbed_weight_is_caught(bundled):
     failures = broken(bundled, lambda model: model.blocks[3].ffn.reduce.weight[5, 7].add_(0.02))
-    assert "pinned, batch 16: largest difference" in failures
+    assert PINNED in failures
 
 
 def test_wrong_centroids_are_caught_by_the_picks_though_the_pinned_logits_agree(bundled):
     failures = broken(bundled, lambda model: model.blocks[2].attention.sbla.router.centroids.neg_())
-    assert "pinned, batch 16: worst pick's shortfall" in failures
-    assert "pinned, batch 16: largest difference" not in failures
+    assert SHORTFALL in failures
+    assert PINNED not in failures
 
 
 def test_a_removed_tie_break_is_caught(bundled, monkeypatch):
     monkeypatch.setattr(static_clusters, "tie_break", torch.zeros)
-    assert "pinned, batch 16: worst pick's shortfall" in broken(bundled, lambda model: None)
+    assert SHORTFALL in broken(bundled, lambda model: None)
 
 
 def test_nan_logits_are_caught(bundled):
-    assert "free, batch 16: median difference" in broken(bundled, lambda model: model.head.bias.fill_(np.nan))
+    assert FREE in broken(bundled, lambda model: model.head.bias.fill_(np.nan))
 
 
 def test_a_data_dependent_shape_is_caught():
@@ -137,8 +141,8 @@ def test_kernels_that_pick_wrongly_are_caught_though_the_file_is_sound(bundled, 
 
     monkeypatch.setattr(fused.Rewrite, "replace", without_tie_break)
     failures = broken(bundled, lambda model: None)
-    assert "pinned with the CPU kernels, batch 16: worst pick's shortfall" in failures
-    assert not any(name.startswith("pinned,") for name in failures)
+    assert SHORTFALL in failures
+    assert not any(name.startswith("the file as it stands") for name in failures)
 
 
 def test_wrong_embeddings_are_caught_though_the_logits_agree(bundled):
@@ -149,13 +153,6 @@ def test_wrong_embeddings_are_caught_though_the_logits_agree(bundled):
 
     failures = broken(bundled, doubled)
     assert len(failures) >= 4 and all("embeddings" in name for name in failures)
-
-
-def test_eager_runs_each_image_once_and_again_only_if_its_picks_differ(bundled, monkeypatch):
-    counts, outputs = [], PixelModel.outputs
-    monkeypatch.setattr(PixelModel, "outputs", lambda self, images: counts.append(len(images)) or outputs(self, images))
-    assert passes_both_levels(check(*bundled, to_graph(*bundled), images=64))
-    assert 64 <= sum(counts) - 2 * rounding.IMAGES <= 68
 
 
 @pytest.fixture(scope="module")
@@ -180,9 +177,11 @@ def test_a_card_that_has_lost_something_that_shapes_a_reply_is_caught(bundled, f
 
 
 def test_a_self_test_whose_bound_has_been_widened_is_caught(tiny):
-    artifact = to_graph(*tiny)
-    widened = recarded(artifact, export=replace(artifact.card.export, self_test_bound=1e-3))
-    assert check(*tiny, widened).failures == ["the self-test's bound"]
+    artifact = gate_for(*tiny).graph("fp32")
+    export = artifact.card.export
+    test = replace(export.self_test, tolerance=Tolerance([1e-3, 1e-3], export.self_test.tolerance.worst))
+    widened = recarded(artifact, export=replace(export, self_test=test))
+    assert check(*tiny, widened).failures == ["the self-test's tolerance, over that measured here"]
 
 
 @pytest.fixture(scope="module")
@@ -197,7 +196,7 @@ def test_the_fp32_bound_follows_the_models_own_rounding_and_travels_in_the_card(
     artifact = gate_for(*loud, images=16).graph("fp32")
     report = check(*loud, artifact)
     assert passes_both_levels(report), str(report)
-    assert next(check.value for check in report.checks if check.name == "free, batch 16: median difference") > 1e-5
+    assert next(check.value for check in report.checks if check.name == FREE) > 1e-5
     LoadedModel(artifact, backend="onnxruntime", device="cpu").close()
     with pytest.raises(SelfTestError, match=r"at most 1e-05"):  # as in a released file, which records none
         LoadedModel(to_graph(*loud), backend="onnxruntime", device="cpu")
@@ -205,7 +204,7 @@ def test_the_fp32_bound_follows_the_models_own_rounding_and_travels_in_the_card(
 
 def test_a_perturbed_weight_is_caught_under_a_derived_bound_too(loud):
     failures = broken(loud, lambda model: model.blocks[1].ffn.reduce.weight[5, 7].add_(0.002))
-    assert {"free, batch 16: median difference", "pinned, batch 16: largest difference"} <= set(failures)
+    assert {FREE, PINNED} <= set(failures)
 
 
 @pytest.mark.parametrize(("error", "loads"), [(3e-5, True), (1e-2, False)])
@@ -216,9 +215,8 @@ def test_a_checkpoint_from_another_machine_may_differ_by_its_own_rounding(loud, 
         LoadedModel(as_artifact(model, replace(card, self_test=elsewhere)), device="cpu", threads=1).close()
 
 
-@pytest.mark.parametrize(("picks_allowed", "passes"), [(2.0, True), (1e-5, False)])
-def test_a_class_that_changes_with_legitimate_picks_counts_as_kept(tiny, picks_allowed, passes):
-    """Other centroids stand in for near-ties, and a bound of 2 makes any pick legitimate."""
+def test_a_class_that_changes_only_with_the_picks_is_explained_by_the_pinned_level(tiny):
+    """Other centroids stand in for near-ties."""
     model, card = copy.deepcopy(tiny[0]), tiny[1]
     images = bundled_crops(32, 16)
     with torch.no_grad():
@@ -226,7 +224,9 @@ def test_a_class_that_changes_with_legitimate_picks_counts_as_kept(tiny, picks_a
         model.head.bias -= torch.from_numpy(PixelModel(model, card).logits(images).mean(0))  # no class dominates
         other = copy.deepcopy(model)
         other.blocks[0].attention.sbla.router.centroids.neg_()
-    report, session = Report(), CpuSession(to_graph(other, card), BackendOptions("cpu", 1))
-    check_exact(report, PixelModel(model, card), images, Fp32Bounds(1e-5, 1e-5, picks_allowed), session, None)
-    assert ("free: images that keep their class" not in report.failures) == passes
-    assert ("at a near-tie" in str(report)) == passes
+    reference, session = EagerReference(model, card), CpuSession(to_graph(other, card), BackendOptions("cpu", 1))
+    expected, report = Expectation(reference, images, reference.run(images), "fp32"), Report()
+    explained, classes = check_levels(report, "fp32", session, expected, 32), expected.answers.outputs.logits.argmax(1)
+    assert (session.run(images).logits.argmax(1) != classes).any()
+    assert (explained.argmax(1) == classes).all()
+    assert SHORTFALL in report.failures and PINNED not in report.failures

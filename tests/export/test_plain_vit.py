@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from bplat.card import Card
+from bplat.data.sources import open_dataset
 from bplat.export.api import gate_for
 from bplat.export.exporter import to_graph
 from bplat.export.static_network import has_static_graph
@@ -105,7 +106,7 @@ def test_every_block_layer_takes_int8_though_some_channels_are_outliers(library)
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
 def test_it_passes_the_gate(precision, colours):
-    gate = gate_for(*vit(), precision, colours, images=16)
+    gate = gate_for(*vit(), precision, open_dataset(colours), images=16)
     artifact = gate.graph(precision)
     report = gate.check(artifact, CpuSession(artifact, BackendOptions("cpu", 1)))
     assert not report.failures, str(report)

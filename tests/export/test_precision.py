@@ -11,21 +11,21 @@ from bplat.data.samples import digest
 from bplat.data.sources import open_dataset
 from bplat.export.converters import to_int8
 from bplat.export.exporter import to_graph
-from bplat.export.gate.accuracy import check_accuracy
+from bplat.export.gate.accuracy import check_accuracy, check_agreement
 from bplat.export.gate.checks import Report
 from bplat.export.gate.gpu_rounding import with_rounding
+from bplat.export.gate.images import GateImages, flat_images, for_reduced_precision
 from bplat.export.gate.parity import ParityGate
-from bplat.export.gate.reduced import Distance
 from bplat.export.graph import Graph
-from bplat.export.pictures import Pictures, flat_images, for_reduced_precision
 from bplat.model.checkpoint import seal
 from bplat.model.pixels import PixelModel
-from bplat.photos import bundled_crops
-from bplat.runtime.backend import BackendOptions
+from bplat.photos import bundled_crops, lossless_crops
+from bplat.runtime.backend import BackendOptions, Outputs
 from bplat.runtime.loaded import LoadedModel
 from bplat.runtime.onnxruntime.cpu import CpuSession
 from bplat.runtime.onnxruntime.session import open_session
-from bplat.runtime.selftest import SelfTestError, median_bound, relative_distances
+from bplat.runtime.selftest import SelfTestError
+from bplat.runtime.tolerance import distances, spread
 from tests.models import TINY, lively
 from tests.pictures import write_classes
 
@@ -47,7 +47,7 @@ def test_fp16_keeps_routing_and_normalisation_in_fp32(bundled):
 
 
 def checked(model, card, precision, pictures):
-    gate = ParityGate(model, card, pictures, images=16)
+    gate = ParityGate(model, card, pictures, count=16)
     artifact = gate.graph(precision)
     return artifact, gate.check(artifact, CpuSession(artifact, BackendOptions("cpu", 1)))
 
@@ -70,11 +70,11 @@ def test_the_rounding_run_rounds_each_tensor_and_each_step_of_a_sum():
 
 
 def test_the_bundled_model_passes_in_fp16_also_when_it_really_rounds(bundled):
-    artifact, report = checked(*bundled, "fp16", Pictures("crops", bundled_crops(16, 32)))
+    _, report = checked(*bundled, "fp16", GateImages("crops", bundled_crops(16, 32)))
     assert not report.failures, str(report)
     values = {check.name: check.value for check in report.checks}
-    assert values["rounded: embeddings' median error"] > values["batch 16: embeddings' median error"]
-    assert artifact.card.export.self_test_bound >= median_bound(np.array(artifact.card.self_test.logits), "fp16")
+    error = "pinned: median error of the embeddings"
+    assert values[f"fp16 with a GPU's rounding, {error}"] > values[f"fp16, {error}"]
 
 
 def test_an_fp16_file_that_only_a_gpu_would_get_wrong_is_refused_with_the_cause():
@@ -84,8 +84,8 @@ def test_an_fp16_file_that_only_a_gpu_would_get_wrong_is_refused_with_the_cause(
         ffn.mix_norm.weight[[0, -1]], ffn.mix_norm.bias[[0, -1]] = 0, 2048
         ffn.expand_norm.weight[[0, -1]], ffn.expand_norm.bias[[0, -1]] = 0, 0
         ffn.reduce.weight[:, 0], ffn.reduce.weight[:, -1] = 1, -1
-    _, report = checked(model, seal(model, card), "fp16", Pictures("crops", bundled_crops(16, 16)))
-    assert {name.split(":")[0].split()[0] for name in report.failures} == {"rounded"}, str(report)
+    _, report = checked(model, seal(model, card), "fp16", GateImages("crops", bundled_crops(16, 16)))
+    assert report.failures and all("a GPU's rounding" in name for name in report.failures), str(report)
     assert "fp16 rounds too coarsely" in report.advice
 
 
@@ -93,14 +93,15 @@ def test_an_fp16_file_that_only_a_gpu_would_get_wrong_is_refused_with_the_cause(
 def faint(bundled):
     """An int8 file for pictures of little contrast, and its report."""
     crops = (120 + bundled_crops(48, 32).mean(-1, keepdims=True).repeat(3, -1) / 8).astype(np.uint8)
-    return checked(*bundled, "int8", Pictures("faint crops", crops[:24], None, crops[24:]))
+    return checked(*bundled, "int8", GateImages("faint crops", crops[:24], None, crops[24:]))
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
-def test_int8_is_held_to_its_own_answers_on_the_drawings(faint, backend):
+def test_int8_is_held_to_its_own_answers_on_other_images(bundled, faint, backend):
     artifact, report = faint
     assert not report.failures, str(report)
-    own, eager = np.array(artifact.card.export.self_test_logits), np.array(artifact.card.self_test.logits)
+    test = artifact.card.export.self_test
+    own, eager = np.array(test.logits), PixelModel(*bundled).logits(lossless_crops(test.seeds, 32))
     assert own.shape == eager.shape and abs(own - eager).max() > 0.01
     LoadedModel(artifact, backend=backend, device="cpu", threads=1).close()
 
@@ -124,7 +125,7 @@ def test_int8_is_not_spoilt_by_a_channel_with_a_large_constant():
         model.norm.weight[2:] *= 75
     images, card = bundled_crops(16, 16), seal(model, card)
     found = CpuSession(to_graph(model, card, "int8", calibration=images), BackendOptions("cpu", 1)).run(images)
-    assert np.median(relative_distances(found.embeddings, PixelModel(model, card).outputs(images)[1])) < 0.05
+    assert np.median(distances(found, Outputs(*PixelModel(model, card).outputs(images)))[:, 1]) < 0.05
 
 
 @pytest.mark.parametrize("name", ["onnxruntime", "openvino"])
@@ -138,13 +139,27 @@ def test_the_integer_kernels_compute_what_the_standard_graph_does(int8):
     images = bundled_crops(16, 32)
     (plain,) = open_session(int8.content, 1).run(None, {"image": images})
     fused = LoadedModel(int8, backend="onnxruntime", device="cpu", threads=1).logits(images)
-    assert np.median(abs(fused - plain).max(1)) <= median_bound(plain, "fp16")
+    assert np.median(abs(fused - plain).max(1)) <= 0.02 * spread(plain)
 
 
-def gate(labels, found, known=True):
-    report = Report()
-    check_accuracy(report, labels, found, labels if known else None, ["a", "b", "rare"], "int8", 0.5)
+def gate(labels, found, classes=("a", "b", "rare")):
+    report, found, expected = Report(), np.eye(3)[found], np.eye(3)[labels]
+    is_resolved = check_accuracy(report, found, expected, labels, list(classes), 0.5)
+    check_agreement(report, found, expected, 0.0, "int8", not is_resolved)
     return report
+
+
+def test_either_class_of_a_repeated_name_is_right():
+    labels = np.zeros(2000, int)
+    assert not gate(labels, labels + 2, ["crane", "b", "crane"]).failures
+    assert gate(labels, labels + 1, ["crane", "b", "crane"]).failures
+
+
+def test_a_near_tie_is_reported_but_is_no_changed_class():
+    expected, report = np.array([[1.0, 0.9], [1.0, 0.0], [1.0, 0.0], [1.0, 0.0]]), Report()
+    check_agreement(report, np.eye(2)[[1, 1, 0, 0]], expected, 0.2, "fp16")
+    assert [check.value for check in report.checks] == [0.25]
+    assert report.notes == ["50.0% of the images keep their class (of the other 2, near-ties: 1)"]
 
 
 def test_the_accuracy_gate_fails_just_past_the_allowed_drop():
@@ -161,8 +176,8 @@ def test_a_collapsed_class_fails_though_the_overall_drop_is_small():
 def test_too_few_images_are_gated_on_agreement_and_the_report_says_so():
     labels = np.arange(100) % 2
     report = gate(labels, np.where(np.arange(100) < 6, 1 - labels, labels))
-    assert report.failures == ["images that keep their class"]
-    assert "too few to resolve" in str(report)
+    assert report.failures == ["images that change class, near-ties aside"]
+    assert "too few images to resolve" in str(report)
 
 
 def test_calibration_and_the_gate_share_no_image_and_use_no_test_image(bundled, tmp_path):
@@ -212,13 +227,3 @@ def test_a_convolutions_bias_makes_up_for_the_rounding_of_its_weights():
     steps = abs(second).max(1, keepdims=True) / 64
     uncorrected = 0.73 * (np.rint(second / steps) * steps - second).sum((1, 2, 3))
     assert abs((found - expected).mean(0)).mean() < abs(uncorrected).mean() / 3
-
-
-@pytest.mark.parametrize(("precision", "embeddings_bound"), [("fp16", "at most 1"), ("int8", "at most 0.15")])
-def test_routing_noise_widens_only_fp16s_bound_on_the_embeddings(monkeypatch, precision, embeddings_bound):
-    monkeypatch.setattr("bplat.export.gate.parity.routing_noise", lambda *_: Distance(logits=100, embeddings=0.5))
-    crops = bundled_crops(16, 16)
-    _, report = checked(*lively("n", 16, **TINY), precision, Pictures("crops", crops, None, crops))
-    bounds = {check.name: check.bound for check in report.checks}
-    assert bounds["batch 16: embeddings' median error"] == embeddings_bound
-    assert float(bounds["batch 16: median difference"].removeprefix("at most ")) < 1

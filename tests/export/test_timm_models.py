@@ -8,6 +8,7 @@ import pytest
 from onnx import numpy_helper
 
 from bplat import train
+from bplat.data.sources import open_dataset
 from bplat.export.api import gate_for
 from bplat.export.exporter import to_graph
 from bplat.model import load_checkpoint
@@ -32,7 +33,7 @@ def gate(request, colours, tmp_path_factory):
     settings = {"optimizer": "adamw", "amp": "off", "batch_size": 8, "model": NARROW[request.param]}
     out = tmp_path_factory.mktemp("run")
     checkpoint = train(colours, out, arch=request.param, epochs=6, img_size=64, set=settings, device="cpu", threads=1)
-    return gate_for(*load_checkpoint(checkpoint), "int8", colours, images=16)
+    return gate_for(*load_checkpoint(checkpoint), "int8", open_dataset(colours), images=16)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
@@ -44,7 +45,7 @@ def test_it_passes_the_gate_and_serves_any_batch(gate, precision):
     graph = onnx.load_from_string(artifact.content).graph
     stored_as = {"fp32": onnx.TensorProto.FLOAT, "fp16": onnx.TensorProto.FLOAT16, "int8": onnx.TensorProto.INT8}
     assert any(tensor.data_type == stored_as[precision] and len(tensor.dims) > 1 for tensor in graph.initializer)
-    outputs = LoadedModel(artifact, backend="onnxruntime", device="cpu").run(gate.pictures.photographs[:5])
+    outputs = LoadedModel(artifact, backend="onnxruntime", device="cpu").run(gate.images.photographs[:5])
     assert outputs.embeddings.dtype == np.float32 and len(outputs.embeddings) == 5
 
 
@@ -57,7 +58,7 @@ def test_its_converted_graph_builds_in_tensorrt(gate):
 
 def test_int8_is_calibrated_on_the_users_pictures_alone(gate):
     """On faint pictures, scales that also had to fit bold drawings would leave a few steps for the whole signal."""
-    faint = 112 + gate.pictures.calibration // 8
+    faint = 112 + gate.images.calibration // 8
     graph = onnx.load_from_string(to_graph(gate.model, gate.card, "int8", None, faint, 1, gate.fp32_graph).content)
     scales = {tensor.name: tensor for tensor in graph.graph.initializer}
     first = next(node for node in graph.graph.node if node.op_type == "QuantizeLinear")

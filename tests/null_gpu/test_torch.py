@@ -30,6 +30,17 @@ def it_captures_one_whole_graph():
         counts = take_counts()
         assert (counts["cudaGraphLaunch"], counts["cudaDeviceSynchronize"]) == (1, 0), counts
 
+    def wrong_in_fp16(backend, card):
+        if backend.precision == "fp16":
+            raise SelfTestError("wrong")
+
+    with torch.compiler.set_stance("force_eager"), patch.object(choice, "run_self_test", wrong_in_fp16):
+        model = LoadedModel("m.safetensors", max_batch=1)
+        assert (model.device, model.precision) == ("cuda:0", "fp32")
+        assert model.notes[0] == "running without compiled fp16: wrong"
+        with pytest.raises(SelfTestError):
+            LoadedModel("m.safetensors", device="cuda", precision="fp16", max_batch=1)
+
 
 def test_the_model_is_captured_with_no_graph_break_and_a_gpu_that_computes_nothing_is_refused(null_gpu):
     from bplat.model.checkpoint import serialise

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from bplat.errors import BplatError, NoGpuError
+from bplat.files import ENGINE, ENGINE_CARD, check_output
 from bplat.machine import parse_device
 from bplat.progress import warn
-from bplat.runtime.artifact import Artifact, read_artifact
+from bplat.runtime.artifact import Artifact, read_artifact, sidecar
 from bplat.runtime.gpu import gpu_index, require_gpu
 from bplat.runtime.loaded import INT8_ON_A_GPU, LoadedModel
 from bplat.runtime.tensorrt import builder, library
@@ -17,8 +18,8 @@ def write_engine(onnx: Path, out: Path, max_batch: int = 32, device: str = "auto
     graph, device = read_artifact(onnx), parse_device(device)
     if graph.card.export is None or graph.kind != "onnx":
         raise BplatError(f"{onnx} is not an ONNX file: make one with bplat export")
-    if out.suffix not in (".engine", ".plan"):
-        raise BplatError(f"--out must end in .engine or .plan, not {out.name!r}")
+    check_output(out, ENGINE)
+    check_output(sidecar(out), ENGINE_CARD)
     if device == "cpu":
         raise BplatError("an engine is for a GPU: pass --device cuda, or leave it out")
     try:

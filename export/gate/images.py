@@ -20,8 +20,8 @@ MOST_SCORED = 5000
 
 
 @dataclass(frozen=True)
-class Pictures:
-    source: str  # in words, for the report
+class GateImages:
+    origin: str  # in words, for the report
     photographs: Pixels
     labels: NDArray[np.int64] | None = None  # None unless the data's classes are the model's
     calibration: Pixels | None = None
@@ -33,14 +33,14 @@ def flat_images(count: int, size: int) -> Pixels:
     return np.concatenate([plain, drawn_images(range(100, 100 + 2 * count, 2), size)])[:count]
 
 
-def for_parity(dataset: Dataset | None, card: Card, count: int) -> Pictures:
+def for_parity(dataset: Dataset | None, card: Card, count: int) -> GateImages:
     if dataset is None:
-        return Pictures("crops of the bundled photographs", bundled_crops(count, card.size))
+        return GateImages("crops of the bundled photographs", bundled_crops(count, card.size))
     chosen = for_scoring(dataset, card)
-    return Pictures(f"images of {dataset.name} ({chosen.split})", _read(_shuffled(chosen.samples)[:count], card)[0])
+    return GateImages(f"images of {dataset.name} ({chosen.split})", _read(_shuffled(chosen.samples)[:count], card)[0])
 
 
-def for_reduced_precision(dataset: Dataset, card: Card) -> Pictures:
+def for_reduced_precision(dataset: Dataset, card: Card) -> GateImages:
     """Calibration images come from training. The gate gets others, and never test images: it decides what ships."""
     splits = dataset.splits
     held, rest = split_by_card(splits.get("train", []), card)
@@ -53,8 +53,8 @@ def for_reduced_precision(dataset: Dataset, card: Card) -> Pictures:
     pixels, labels = _read(samples[:MOST_SCORED], card)
     known = card.trained and set(labels) <= set(card.classes)
     indices = np.array([card.classes.index(label) for label in labels]) if known else None
-    source = f"{'validation' if unseen else 'training'} images of {dataset.name}, none of them used to calibrate"
-    return Pictures(source, pixels, indices, _read(rest[:count], card)[0])
+    origin = f"{'validation' if unseen else 'training'} images of {dataset.name}, none of them used to calibrate"
+    return GateImages(origin, pixels, indices, _read(rest[:count], card)[0])
 
 
 def _shuffled(samples: list[Sample]) -> list[Sample]:

@@ -1,0 +1,154 @@
+"""How far a sound run may lie from its reference. The gate and every self-test use this one rule.
+
+A sound run differs from the reference only by rounding. So the reference is run again with each weight moved at random
+by about as much as the precision rounds. How far its answers then move is the model's *noise*, and a sound run lies
+within a few times that. The noise never comes from the run under test, whose faults would widen their own bound.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bplat.card import Precision, Tolerance
+from bplat.runtime.backend import Logits, Outputs, Pixels
+
+# The jitter's deviation, as a share of each weight. It is a few times one rounding, since a sum gathers many.
+JITTER: dict[Precision, float] = {"fp32": 2**-21, "fp16": 2**-10, "int8": 2**-5}
+TRIALS, IMAGES_A_TRIAL = 4, 6
+HEADROOM = 2  # the median image's bound, over the mean noise
+WORST_OVER_MEDIAN = 3, 10  # the worst image's bound lies between these multiples of the median's
+# However noisy the model, no bound passes these shares of the logits' range, or of an embedding's length.
+WIDEST, WIDEST_FOR_FLOATS = 0.15, 0.05  # the first is for int8, and for picks that are free to move
+
+Picks = NDArray[np.int32]  # [images, layers, 2 (queries, keys), H, K, w], sorted, since a cluster is a set
+Rows = slice | NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Answers:
+    """A model's outputs, with its routing if it has clusters and can show them."""
+
+    outputs: Outputs
+    picks: Picks | None = None
+    scores: NDArray[np.float32] | None = None  # [images, layers, 2, H, K, N]: what the picks are chosen by
+
+    def __getitem__(self, rows: Rows) -> "Answers":
+        picks, scores = (None if part is None else part[rows] for part in (self.picks, self.scores))
+        return Answers(self.outputs[rows], picks, scores)
+
+    @staticmethod
+    def join(batches: Sequence["Answers"]) -> "Answers":
+        picks = [batch.picks for batch in batches if batch.picks is not None]
+        scores = [batch.scores for batch in batches if batch.scores is not None]
+        outputs = Outputs.join([batch.outputs for batch in batches])
+        return Answers(outputs, np.concatenate(picks) if picks else None, np.concatenate(scores) if scores else None)
+
+
+class Reference(Protocol):
+    """A model that is trusted: eager PyTorch, or a graph."""
+
+    name: str
+
+    def run(self, images: Pixels, picks: Picks | None = None) -> Answers:
+        """With `picks`, the routing is pinned: those are used in place of its own."""
+
+    def jittered(self, deviation: float, seed: int) -> "Reference":
+        """A copy in which each weight is multiplied by a normal variable with mean 1."""
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """A reference's answers for some images, and how far a sound run in one precision may lie from them."""
+
+    reference: Reference
+    images: Pixels
+    answers: Answers
+    precision: Precision
+
+    @cached_property
+    def pinned(self) -> Tolerance:
+        """For a run whose picks the reference has replayed, and for a model that has none."""
+        return self._tolerance(self._pinned_trials, picks_move=False)
+
+    @cached_property
+    def free(self) -> Tolerance:
+        """For a run that makes its own picks. Rounding then moves a pick, and that moves others in later blocks."""
+        if self.answers.picks is None:
+            return self.pinned
+        # fp32 moves a pick in few images, so its median image has moved none.
+        trials = self._pinned_trials if self.precision == "fp32" else self._trials(pin=False)
+        return self._tolerance(trials, picks_move=True)
+
+    @cached_property
+    def shortfall(self) -> float:
+        """How far below the reference's weakest pick a run's may score."""
+        moved, original = self._pinned_trials
+        assert moved.scores is not None and original.scores is not None
+        return HEADROOM * float(abs(moved.scores - original.scores).reshape(len(moved.scores), -1).max(1).mean())
+
+    @cached_property
+    def _pinned_trials(self) -> tuple[Answers, Answers]:
+        return self._trials(pin=True)
+
+    def _trials(self, pin: bool) -> tuple[Answers, Answers]:
+        """Jittered answers for images from all over the set, and the original ones."""
+        count = TRIALS * IMAGES_A_TRIAL
+        rows = (np.arange(count) * len(self.images) // count).reshape(IMAGES_A_TRIAL, TRIALS).T
+        moved = [
+            self.reference.jittered(JITTER[self.precision], seed).run(
+                self.images[chosen], self.answers[chosen].picks if pin else None
+            )
+            for seed, chosen in enumerate(rows)
+        ]
+        return Answers.join(moved), self.answers[rows.ravel()]
+
+    def _tolerance(self, trials: tuple[Answers, Answers], picks_move: bool) -> Tolerance:
+        outputs, (moved, original) = self.answers.outputs, trials
+        scale = np.array([spread(outputs.logits), 1])
+        noise = distances(moved.outputs, original.outputs).mean(0)
+        noise = np.maximum(noise, JITTER[self.precision] * scale)  # the outputs themselves are rounded too
+        widest = WIDEST if picks_move or self.precision == "int8" else WIDEST_FOR_FLOATS
+        median = np.minimum(HEADROOM * noise, widest * scale)
+
+        # A moved pick can take one image far beyond the noise, but not halfway to another image's answer.
+        apart = np.median(distances(outputs[np.roll(np.arange(len(self.images)), 1)], outputs), axis=0)
+        least, most = WORST_OVER_MEDIAN
+        worst = np.clip(apart / 2, least * median, None if picks_move else most * median)
+        return Tolerance(median.tolist(), worst.tolist())
+
+
+def distances(found: Outputs, expected: Outputs) -> NDArray[np.float64]:
+    """[images, 2]: the largest difference of a logit, and the embedding's error as a share of its length."""
+    result = np.zeros((len(found.logits), 2))
+    with np.errstate(all="ignore"):  # a broken backend may give infinities
+        result[:, 0] = abs(found.logits - expected.logits).max(1)
+        if found.embeddings is not None and expected.embeddings is not None:
+            lengths = np.linalg.norm(expected.embeddings, axis=1).clip(1e-12)
+            result[:, 1] = np.linalg.norm(found.embeddings - expected.embeddings, axis=1) / lengths
+    return result
+
+
+def measures(found: Outputs, expected: Outputs, tolerance: Tolerance) -> dict[str, tuple[float, float]]:
+    """Each statistic that `tolerance` bounds, by name, with its bound."""
+    by_image = distances(found, expected)
+    median, worst = np.median(by_image, axis=0).tolist(), by_image.max(0).tolist()
+    parts = ["logits"] if found.embeddings is None or expected.embeddings is None else ["logits", "embeddings"]
+    return {
+        f"{statistic} error of the {part}": (values[column], bounds[column])
+        for statistic, values, bounds in [("median", median, tolerance.median), ("worst", worst, tolerance.worst)]
+        for column, part in enumerate(parts)
+    }
+
+
+def spread(logits: Logits) -> float:
+    """A typical image's highest logit minus its lowest."""
+    return float(np.median(np.ptp(logits, axis=1)))
+
+
+def keeps_class(found: Logits, expected: Logits, tie: float = 0.0) -> NDArray[np.bool_]:
+    """For each image. Where the expected logits of two classes are within `tie`, either is right."""
+    return expected[np.arange(len(expected)), found.argmax(1)] >= expected.max(1) - tie
