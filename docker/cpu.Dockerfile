@@ -19,10 +19,13 @@ RUN python3 -m venv /opt/bplat \
 COPY --from=build /opt/bplat /opt/bplat
 ENV PATH=/opt/bplat/bin:$PATH \
     PYTHONDONTWRITEBYTECODE=1 \
-    BPLAT_HOST=0.0.0.0 \
+    BPLAT_CONTAINER_ROOT=/ \
+    BPLAT_HOST=:: \
     BPLAT_WORKERS=auto \
     BPLAT_DEVICE=cpu
-USER 10001:10001
+# SageMaker expects root: --build-arg RUN_AS=0
+ARG RUN_AS=10001:10001
+USER $RUN_AS
 EXPOSE 8000
 HEALTHCHECK --interval=10s --timeout=5s --start-period=1m CMD ["python", "-m", "bplat.serve.probe"]
 ENTRYPOINT ["bplat"]

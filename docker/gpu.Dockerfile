@@ -29,11 +29,14 @@ ENV PATH=/opt/bplat/bin:$PATH:/usr/local/nvidia/bin \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     CUDA_CACHE_PATH=/cache/cuda \
     BPLAT_CACHE=/cache \
-    BPLAT_HOST=0.0.0.0 \
+    BPLAT_CONTAINER_ROOT=/ \
+    BPLAT_HOST=:: \
     BPLAT_WORKERS=auto \
     BPLAT_DEVICE=cuda
 VOLUME /cache
-USER 10001:10001
+# SageMaker expects root: --build-arg RUN_AS=0
+ARG RUN_AS=10001:10001
+USER $RUN_AS
 EXPOSE 8000
 # The first start builds a TensorRT engine.
 HEALTHCHECK --interval=10s --timeout=5s --start-period=15m CMD ["python", "-m", "bplat.serve.probe"]

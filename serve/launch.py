@@ -3,12 +3,14 @@
 import os
 import socket
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
+from dataclasses import replace
+from importlib import import_module
 
 from bplat.errors import BplatError
 from bplat.machine import usable_cores
 from bplat.serve.logs import log_as_json, stray_output_as_json
-from bplat.serve.settings import MAX_WORKERS, Settings
+from bplat.serve.settings import BACKLOG, MAX_WORKERS, Settings
 from bplat.serve.signals import handle_start_up_signals, load_interruptibly
 
 
@@ -17,19 +19,28 @@ def serve(settings: Settings) -> int:
     handle_start_up_signals()  # before the imports below, which take a second
     _raise_file_limit()
     workers = _worker_count(settings)
-    with _bind(settings) as listener:  # first, since loading may take minutes
+    with _listen(settings.host, settings.port) as listener:  # first, since loading may take minutes
+        settings = replace(settings, host=listener.getsockname()[0])
+        if settings.grpc_port is not None:
+            import_module("bplat.serve.oip.grpc_server")  # a missing extra is named before any model loads
+            # grpcio would share a port that another gRPC server has, so we try it first.
+            with _listen(settings.host, settings.grpc_port) as trial:
+                settings = replace(settings, grpc_port=trial.getsockname()[1])
         log_as_json()
-        if workers > 1:
-            from bplat.serve.workers.supervisor import supervise
+        from bplat.serve.http.server import Server
+        from bplat.serve.service import Service
+        from bplat.serve.workers.placeholder import Placeholder
 
-            return supervise(settings, workers, listener)
-        with stray_output_as_json():
-            from bplat.serve.http.server import Server
-            from bplat.serve.service import Service
+        with closing(Placeholder(settings, listener)) as placeholder:
+            if workers > 1:
+                from bplat.serve.workers.supervisor import supervise
 
-            server = Server(load_interruptibly(lambda: Service(settings)))
-            server.run([listener])
-        return server.exit_status
+                return supervise(settings, workers, listener, placeholder)
+            with stray_output_as_json():
+                server = Server(load_interruptibly(lambda: Service(settings)))
+                placeholder.close()
+                server.run([listener])
+            return server.exit_status
 
 
 def _raise_file_limit() -> None:
@@ -52,13 +63,14 @@ def _worker_count(settings: Settings) -> int:
     return settings.workers
 
 
-def _bind(settings: Settings) -> socket.socket:
-    listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
-    if sys.platform != "win32":
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+def _listen(host: str, port: int) -> socket.socket:
+    """`::` stands for every address that the machine has, whether or not it has IPv6."""
+    dual_stack = host == "::" and socket.has_dualstack_ipv6()
+    address = "0.0.0.0" if host == "::" and not dual_stack else host
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
-        listener.bind((settings.host, settings.port))
+        made = socket.create_server((address, port), family=family, backlog=BACKLOG, dualstack_ipv6=dual_stack)
     except OSError as error:
-        listener.close()
-        raise BplatError(f"cannot listen on {settings.host}:{settings.port}: {error.strerror}") from error
-    return listener
+        cause = str(error.strerror).partition(" (while attempting")[0]
+        raise BplatError(f"cannot listen on {host}:{port}: {cause}") from error
+    return socket.socket(proto=socket.IPPROTO_TCP, fileno=made.detach())  # asyncio sets TCP_NODELAY only on such a one

@@ -8,8 +8,10 @@ from collections.abc import Awaitable, Callable
 from typing import Self
 
 from bplat.errors import DeviceFaultError
+from bplat.runtime.backend import Pixels
+from bplat.runtime.predictions import Prediction
 from bplat.serve.scheduling.limits import SharedCounter
-from bplat.serve.served_model import ServedModel
+from bplat.serve.served_model import ImageOutputs, ServedModel
 from bplat.serve.service import Service
 
 WATCH_AFTER_SECONDS = 0.1  # most requests are answered sooner, and so cost one timer and no task
@@ -31,6 +33,7 @@ def admit(service: Service, declared_bytes: int) -> "PendingRequest":
     """For `async with`, whose block is cancelled when its time is up or its caller leaves."""
     if service.faulted:
         raise DeviceFaultError
+    service.loaded_models()
     service.limits.images.check(coming=1)
     service.limits.bytes.check(coming=declared_bytes)
     return PendingRequest(service)
@@ -43,12 +46,14 @@ class PendingRequest:
         self.model: ServedModel | None = None
         self.upload_seconds: float | None = None  # None until the whole request has arrived
         self.deadline = math.inf  # on time.monotonic's clock
-        self._service, self._limits, self._settings = service, service.limits, service.settings
+        self.answer: dict[str, object] = {}  # what the log says of it
+        self.service, self._limits, self._settings = service, service.limits, service.settings
         self._start = time.monotonic()
         self._charged: dict[SharedCounter, int] = defaultdict(int)
         self._caller_leaves: Callable[[], Awaitable[object]] | None = None
         self._watcher: asyncio.Task[None] | None = None
-        self._watched = self._cancelled = self._caller_gone = False
+        self._watched = self._cancelled = False
+        self._cause: Exception | None = None  # of its cancelling, if not a time limit
 
     async def __aenter__(self) -> Self:
         self._loop, self._task = asyncio.get_running_loop(), asyncio.current_task()
@@ -61,10 +66,15 @@ class PendingRequest:
         self._charge(self._limits.bytes.used, count)
         self._limits.bytes.check()
 
-    def uploaded(self, caller_leaves: Callable[[], Awaitable[object]]) -> None:
-        """The upload's time limit gives way to the answer's. `caller_leaves` returns if the caller does."""
+    def uploaded(
+        self, caller_leaves: Callable[[], Awaitable[object]] | None = None, seconds_left: float = math.inf
+    ) -> None:
+        """The upload's time limit gives way to the answer's, or to the caller's own `seconds_left` if that is less.
+
+        `caller_leaves` returns if the caller does. gRPC needs none, since it cancels the task itself.
+        """
         now = time.monotonic()
-        self.upload_seconds, self.deadline = now - self._start, now + self._settings.deadline_seconds
+        self.upload_seconds, self.deadline = now - self._start, now + min(self._settings.deadline_seconds, seconds_left)
         self._caller_leaves = caller_leaves
         self._take_images(1)
         if self._watched:
@@ -72,7 +82,7 @@ class PendingRequest:
 
     def use_model(self, name: str | None) -> ServedModel:
         """It stays open until the request ends, even if a reload replaces it."""
-        self.model = self._service.model(name)
+        self.model = self.service.model(name)
         self.model.hold()
         return self.model
 
@@ -80,12 +90,31 @@ class PendingRequest:
         """Charge the request to its model's share of the limits, once it is known how many images it holds."""
         assert self.model
         self._take_images(images)
-        if len(self._service.names) > 1:
-            index = self._service.names.index(self.model.name)
+        if len(self.service.names) > 1:
+            index = self.service.names.index(self.model.name)
             for quota in (self._limits.images, self._limits.bytes):
                 amount, by_model = self._charged[quota.used], quota.used_by_model[index]
                 self._charge(by_model, amount - self._charged[by_model])  # a route may call this twice
                 quota.check_model(index, amount)
+
+    def record_answer(self, original: bytes | Pixels, best: Prediction, outputs: ImageOutputs, alone: bool) -> None:
+        """Count it, keep the image if the model is unsure, and log it if the image is `alone` in its request."""
+        assert self.model
+        score = 0.0 if math.isnan(best.score) else best.score  # or the histogram's sum would be lost for good
+        self.model.metrics.count_answer(best.index, score, outputs.unfamiliar)
+        self.service.unsure.offer(self.model.name, original, best.label, score, outputs.unfamiliar)
+        if alone:
+            self.answer = {"label": best.label, "score": score}
+            if outputs.unfamiliar is not None:
+                self.answer["unfamiliar"] = outputs.unfamiliar
+
+    def cancel(self, cause: Exception | None = None) -> None:
+        """The `async with` block ends with `cause`, or else with the error for the time limit that applies."""
+        assert self._task
+        if not self._cancelled:
+            self._cancelled, self._cause = True, cause
+            self._stop_watching()
+            self._task.cancel()
 
     def replying(self) -> None:
         """A reply that has begun is not cut off."""
@@ -112,22 +141,15 @@ class PendingRequest:
     def _watch(self) -> None:
         """Set the time limit that now applies, and after the upload, listen for the caller's leaving."""
         self._watched = True
-        end = self.deadline if self._caller_leaves else self._start + self._settings.upload_seconds
+        end = self._start + self._settings.upload_seconds if self.upload_seconds is None else self.deadline
         self._timer.cancel()
-        self._timer = self._loop.call_later(end - time.monotonic(), self._cancel)
+        self._timer = self._loop.call_later(end - time.monotonic(), self.cancel)
         if self._caller_leaves:
             self._watcher = self._loop.create_task(self._cancel_after(self._caller_leaves))
 
     async def _cancel_after(self, caller_leaves: Callable[[], Awaitable[object]]) -> None:
         await caller_leaves()
-        self._caller_gone = True
-        self._cancel()
-
-    def _cancel(self) -> None:
-        assert self._task
-        self._cancelled = True
-        self._stop_watching()
-        self._task.cancel()
+        self.cancel(CallerGoneError())
 
     def _stop_watching(self) -> None:
         self._timer.cancel()
@@ -144,8 +166,9 @@ class PendingRequest:
             self.model.release()
 
     def _reason(self) -> Exception:
-        if self._caller_gone:
-            return CallerGoneError()
+        if self._cause:
+            return self._cause
         if self.upload_seconds is None:
             return SlowUploadError(f"the upload took longer than the limit of {self._settings.upload_seconds:g} s")
-        return DeadlineError(f"no answer within the deadline of {self._settings.deadline_seconds:g} s")
+        allowed = self.deadline - self._start - self.upload_seconds
+        return DeadlineError(f"no answer within the deadline of {round(allowed, 3):g} s")

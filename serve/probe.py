@@ -4,10 +4,10 @@ import http.client
 import os
 import sys
 
-from bplat.serve.settings import Settings, parse_port
+from bplat.serve.platforms import choose_ports
 
 if __name__ == "__main__":
-    port = parse_port(os.environ.get("BPLAT_PORT") or str(Settings.port))
+    port, _ = choose_ports(os.environ.get("BPLAT_PORT"), None, bool(os.environ.get("BPLAT_MODEL")))
     connection = http.client.HTTPConnection("localhost", port, timeout=4)
     try:
         connection.request("GET", "/v2/health/ready")

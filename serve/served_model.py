@@ -68,11 +68,10 @@ class ServedModel:
     def hold(self) -> None:
         self._holders += 1
 
-    def release(self) -> None:
-        """The last holder to let go closes it."""
+    def release(self) -> asyncio.Future[None] | None:
+        """The last holder to let go closes it, and may wait for that."""
         self._holders -= 1
-        if not self._holders:
-            asyncio.get_running_loop().run_in_executor(None, self._close)
+        return None if self._holders else asyncio.get_running_loop().run_in_executor(None, self._close)
 
     def _close(self) -> None:
         """Blocks while threads finish the work of callers who have left."""

@@ -21,6 +21,10 @@ class UnknownModelError(Exception):
     """No model is served under the name."""
 
 
+class NotLoadedError(Exception):
+    """The models have not yet passed their self-tests."""
+
+
 class Service:
     def __init__(
         self,
@@ -28,28 +32,40 @@ class Service:
         limits: Limits | None = None,
         metrics: Metrics | None = None,
         log_notes: bool = True,
+        load: bool = True,
     ) -> None:
         """A worker is given the limits and the metrics that it shares with the others."""
         self.settings, self.limits = settings, limits or Limits(settings)
         self.metrics = metrics or Metrics(self.limits)
         self.unsure = UnsureFolder(settings, self.metrics)
         self.threads = settings.threads or usable_cores()
-        self.decoder = Decoder(self.limits.decoding, round(settings.max_megapixels * 1e6), self.threads)
         self.draining = self.faulted = False
         self.on_fault: Callable[[], None] = lambda: None
         self._log_notes = log_notes
-
         self.models: dict[str, ServedModel] = {}  # in the order of settings.models
-        for source in settings.models:
+        if load:
+            self.load()
+
+    def load(self) -> None:
+        self.decoder = Decoder(self.limits.decoding, round(self.settings.max_megapixels * 1e6), self.threads)
+        models: dict[str, ServedModel] = {}
+        for source in self.settings.models:
             model = self._load(source)
-            if model.name in self.models:
+            if model.name in models:
                 raise BplatError(f"two models are called {model.name}: tell them apart with --model NAME=PATH")
-            self.models[model.name] = model
-        self.names = list(self.models)
+            models[model.name] = model
+        self.models, self.names = models, list(models)
+
+    async def close(self) -> None:
+        """Write what is waiting, and give back the models' memory and every thread."""
+        models, self.models = self.models, {}
+        await asyncio.gather(*filter(None, [model.release() for model in models.values()]))
+        for finish in (self.decoder.close, self.unsure.flush):
+            await asyncio.to_thread(finish)
 
     @property
     def ready(self) -> bool:
-        return not (self.draining or self.faulted)
+        return bool(self.models) and not (self.draining or self.faulted)
 
     @property
     def sources(self) -> tuple[ModelSource, ...]:
@@ -59,8 +75,13 @@ class Service:
             for source, model in zip(self.settings.models, self.models.values(), strict=True)
         )
 
+    def loaded_models(self) -> dict[str, ServedModel]:
+        if not self.models:
+            raise NotLoadedError("the model is still loading: try again shortly")
+        return self.models
+
     def model(self, name: str | None) -> ServedModel:
-        model = self.models.get(self.names[0] if name is None else name)
+        model = self.loaded_models().get(self.names[0] if name is None else name)
         if model is None:
             raise UnknownModelError(f"no such model: this service has {', '.join(self.names)}")
         return model
@@ -101,7 +122,7 @@ class Service:
     def _load(self, source: ModelSource) -> ServedModel:
         settings = self.settings
         loaded = LoadedModel(
-            source.path,
+            source.file(),
             backend=source.backend or settings.backend,
             device=source.device or settings.device,
             threads=self.threads,

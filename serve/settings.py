@@ -6,13 +6,18 @@ import re
 import shlex
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
+from typing import Any
 
 from bplat.errors import BplatError
 
 MIB = 2**20
 MAX_WORKERS = 256
+BACKLOG = 2048  # connections that wait to be accepted
+MODEL_SUFFIXES = (".onnx", ".safetensors", ".engine", ".plan")
+PROCESS_SETTINGS = {"workers", "host", "port", "grpc_port", "keep_alive_seconds", "drain_seconds"}
+COUNTS = ("max_batch", "max_pending_images", "max_pending_mib", "max_body_mib", "max_files", "decode_mib")
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,18 @@ class ModelSource:
         if self.name is not None and (not self.name or "/" in self.name):
             raise BplatError("a model's name stands in URLs: it cannot be empty or contain a slash")
 
+    def file(self) -> Path | None:
+        """If the path is a folder, the one model in it or below it, as it stands now."""
+        if not (self.path and self.path.is_dir()):
+            return self.path
+        found = _model_files(self.path, set())
+        if not found:
+            raise BplatError(f"{self.path} holds no model: no file in it ends in {', '.join(MODEL_SUFFIXES)}")
+        if len(found) > 1:
+            names = ", ".join(str(path.relative_to(self.path)) for path in found[:5])
+            raise BplatError(f"{self.path} holds several models ({names}): name one in --model or BPLAT_MODEL")
+        return found[0]
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -37,6 +54,7 @@ class Settings:
     workers: int | None = 1  # None: as many as the cores and the memory allow
     host: str = "127.0.0.1"
     port: int = 8000
+    grpc_port: int | None = None
     root_path: str = ""
     keep_alive_seconds: float = 75  # longer than a load balancer's usual 60, so that it is the one to close
     max_batch: int = 32
@@ -62,6 +80,8 @@ class Settings:
             raise BplatError(f"--root-path must be a plain path such as /vision, not {self.root_path!r}")
         if not all(key and key.isascii() and key.isprintable() and " " not in key for key in self.api_key):
             raise BplatError("an API key must be printable ASCII, with no spaces, and not empty")
+        if small := [name for name in COUNTS if getattr(self, name) < 1]:
+            raise BplatError(f"{small[0]} must be at least 1")
         if self.max_body_mib > self.max_pending_mib:
             raise BplatError("--max-body-mib is above --max-pending-mib, so the largest bodies could never get in")
         if not 0 <= self.unsure_below <= 1:
@@ -72,6 +92,31 @@ class Settings:
     @property
     def files_per_request(self) -> int:
         return min(self.max_files, self.max_pending_images)
+
+
+def read_keywords(keywords: dict[str, Any]) -> Settings:
+    """For a service inside another server. Any value may be given as text, as Ray's command line does."""
+    from pydantic import TypeAdapter, ValidationError
+
+    from bplat.serve.http.errors import in_one_line
+
+    values = {key: value for key, value in keywords.items() if value is not None}
+    given, name = values.pop("model", []), values.pop("name", None)
+    if unknown := set(values) - ({setting.name for setting in fields(Settings)} - {"models"}):
+        raise BplatError(f"unknown settings: {', '.join(sorted(unknown))}")
+    if str(values.get("workers")) == "1":
+        del values["workers"]
+    if foreign := set(values) & PROCESS_SETTINGS:
+        raise BplatError(f"the server that runs the app decides {', '.join(sorted(foreign))}: set that there")
+    texts = [str(each) for each in given] if isinstance(given, list | tuple) else split_models(str(given))
+    values["models"] = parse_models(texts, None if name is None else str(name))
+    for key in ("api_key", "cors_origin"):
+        if isinstance(values.get(key), str):
+            values[key] = values[key].split() or [""]  # an empty key is refused, and never means that none is needed
+    try:
+        return TypeAdapter(Settings).validate_python(values)
+    except ValidationError as error:
+        raise BplatError(in_one_line(error.errors())) from None
 
 
 def check_folder(settings: Settings) -> None:
@@ -88,8 +133,6 @@ def check_folder(settings: Settings) -> None:
 
 
 def parse_port(text: str) -> int:
-    if text.startswith("tcp://"):  # Kubernetes sets BPLAT_PORT so for a Service named bplat
-        return Settings.port
     if not (text.isascii() and text.isdigit() and int(text) < 2**16):
         raise BplatError(f"the port must be a number from 0 to 65535, not {text!r}")
     return int(text)
@@ -129,6 +172,22 @@ def _parse_model(text: str) -> ModelSource:
     if os.path.exists(text) or not name or not path or "/" in name:  # noqa: PTH110 (Path.exists fails on a long text)
         return ModelSource(Path(text))
     return ModelSource(Path(path), name)
+
+
+def _model_files(folder: Path, seen: set[Path]) -> list[Path]:
+    """Links are followed, and what several lead to counts once. Hidden names hold Kubernetes' and macOS's copies."""
+    found = []
+    for path in sorted(folder.iterdir()):
+        real = Path(os.path.realpath(path))
+        if path.name.startswith(".") or path.name == "lost+found" or real in seen:
+            continue
+        if path.is_dir():
+            seen.add(real)
+            found += _model_files(path, seen)
+        elif path.suffix.lower() in MODEL_SUFFIXES:
+            seen.add(real)
+            found.append(path)
+    return found
 
 
 def _exists(text: str) -> bool:

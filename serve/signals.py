@@ -1,5 +1,6 @@
 """Signals while the models load, which can take minutes inside one call to a library."""
 
+import multiprocessing
 import os
 import signal
 from collections.abc import Callable
@@ -28,6 +29,14 @@ def exit_at_once(status: int) -> NoReturn:
     """An ordinary exit would wait for a thread that builds an engine, or hangs in CUDA."""
     flush_log()
     os._exit(status)
+
+
+def exit_with_parent() -> None:
+    """For a thread of a forked process, which must not outlive a parent that is killed."""
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    exit_at_once(1)
 
 
 def load_interruptibly(load: Callable[[], T]) -> T:

@@ -9,9 +9,10 @@ from typer import Context, Option
 
 from bplat.cli.options import Backend, Device
 from bplat.errors import BplatError
-from bplat.serve.settings import Settings, check_folder, parse_models, parse_port, parse_workers, split_models
+from bplat.serve.platforms import choose_ports, platform_model
+from bplat.serve.settings import Settings, check_folder, parse_models, parse_workers, split_models
 
-LIMITS, UNSURE = "Limits", "Unsure pictures"
+LIMITS, UNSURE = "Limits", "Unsure images"
 
 
 def serve(
@@ -20,7 +21,7 @@ def serve(
         list[str] | None,
         Option(
             metavar="[NAME=]PATH",
-            help="A checkpoint, an ONNX file or an engine. May be repeated; the first is the default.",
+            help="A checkpoint, ONNX file or engine, or its folder. May be repeated; the first is the default.",
             show_default="the bundled model",
         ),
     ] = None,
@@ -38,8 +39,13 @@ def serve(
     threads: Annotated[
         int | None, Option(min=1, help="CPU threads, split between the workers.", show_default="the usable cores")
     ] = None,
-    host: Annotated[str, Option(help="The address to listen on.")] = Settings.host,
-    port: Annotated[str, Option(metavar="INTEGER", help="0 takes any free port.")] = str(Settings.port),
+    host: Annotated[str, Option(help="The address to listen on; :: is every one.")] = Settings.host,
+    port: Annotated[
+        str | None, Option(metavar="INTEGER", help="0 takes any free port.", show_default="8000, or the platform's")
+    ] = None,
+    grpc_port: Annotated[
+        str | None, Option(metavar="INTEGER", help="Serve the Open Inference Protocol over gRPC too.")
+    ] = None,
     root_path: Annotated[str, Option(metavar="PREFIX", help="The path under which a proxy shows the service.")] = "",
     keep_alive_seconds: Annotated[
         float, Option(min=0, help="Close a connection that is idle this long.")
@@ -78,12 +84,12 @@ def serve(
         str | None,
         Option(
             metavar="FOLDER",
-            help="Store callers' pictures that score low or are unfamiliar, in a subfolder named for the guess.",
+            help="Store callers' images that score low or are unfamiliar, in a subfolder named for the guess.",
             rich_help_panel=UNSURE,
         ),
     ] = None,
     unsure_below: Annotated[
-        float, Option(help="The score under which a picture is kept.", rich_help_panel=UNSURE)
+        float, Option(help="The score under which an image is kept.", rich_help_panel=UNSURE)
     ] = Settings.unsure_below,
     keep_unsure_mib: Annotated[
         float, Option(help="The folder's size; past it, no more are kept.", rich_help_panel=UNSURE)
@@ -101,10 +107,14 @@ def serve(
     source = context.get_parameter_source("model")
     if source and source.name == "ENVIRONMENT":  # Typer has split it at every space
         models = split_models(os.environ["BPLAT_MODEL"])
+    http_port, chosen_grpc_port = choose_ports(port, grpc_port, model_is_named=bool(models))
+    if not models and (folder := platform_model()):
+        models = [str(folder)]
     values: dict[str, Any] = context.params | {
         "models": parse_models(models, name),
         "workers": parse_workers(workers),
-        "port": parse_port(port),
+        "port": http_port,
+        "grpc_port": chosen_grpc_port,
         "api_key": tuple(api_key or ()),
         "cors_origin": tuple(cors_origin or ()),
         "keep_unsure": keep_unsure and Path(keep_unsure),

@@ -1,6 +1,8 @@
 """The FastAPI application."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from fastapi import FastAPI, Request, Security
 from fastapi.exceptions import RequestValidationError
@@ -12,21 +14,42 @@ from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 
 from bplat import __version__
-from bplat.serve.http import explain, page, routes
+from bplat.serve.http import explain, page, platforms, routes
 from bplat.serve.http.errors import error_reply, in_one_line
 from bplat.serve.http.middleware import Guard, RootPath
 from bplat.serve.oip import routes as oip_routes
 from bplat.serve.service import Service
 
 
-def create_app(service: Service) -> FastAPI:
+def build_app(service: Service, owns_models: bool = False) -> FastAPI:
+    """With `owns_models`, the end of the app's lifespan closes them, and another lifespan loads them again."""
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        if not service.models:
+            await asyncio.to_thread(service.load)
+        try:
+            yield
+        finally:
+            await service.close()
+
     settings = service.settings
     # Guard checks the key. This only describes it, which gives /docs its Authorize button.
     security = [Security(HTTPBearer(auto_error=False))] if settings.api_key else []
-    app = FastAPI(title="bplat", version=__version__, docs_url=None, redoc_url=None, dependencies=security)
+    app = FastAPI(
+        title="bplat",
+        version=__version__,
+        docs_url=None,
+        redoc_url=None,
+        dependencies=security,
+        lifespan=lifespan if owns_models else None,
+    )
+    app.state.service = service
     app.include_router(routes.router)
     app.include_router(explain.router)
     app.include_router(oip_routes.router)
+    app.include_router(platforms.vertex_router())
+    app.include_router(platforms.router)
     app.include_router(page.router)
     app.mount("/page", StaticFiles(directory=page.PAGE))
     app.mount("/docs", StaticFiles(directory=page.SWAGGER_UI))

@@ -33,6 +33,7 @@ MAX_FIELD_BYTES = 1000  # of a field that is not a file; no parameter is longer
 class Upload:
     filename: str
     data: bytes
+    error: str | None = None  # why there is no data
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,29 @@ def one_image(body: bytes, batch_route: str | None = None) -> Form:
 
 def several_images(body: bytes, max_files: int) -> Form:
     return _read_form(body, max_files, too_many=(413, f"the batch is past the limit of {max_files} files"))
+
+
+def instances(body: bytes, max_files: int) -> Form:
+    """The request of Vertex AI and of KServe's v1."""
+    fields = json_object(body) if JSON_OBJECT.match(body) else {}
+    listed, parameters = fields.pop("instances", None), fields.pop("parameters", None) or {}
+    if not (listed and isinstance(listed, list) and isinstance(parameters, dict)):
+        raise Refusal(400, 'expected JSON of the form {"instances": [{"b64": "<base64>"}, ...], "parameters": {...}}')
+    if len(listed) > max_files:
+        raise Refusal(413, f"the batch is past the limit of {max_files} instances")
+    return Form([_read_instance(instance) for instance in listed], fields | parameters)
+
+
+def _read_instance(instance: Any) -> Upload:
+    for key in ("image", "b64"):
+        if isinstance(instance, dict):
+            instance = instance.get(key, instance)
+    if not isinstance(instance, str):
+        return Upload("", b"", 'an instance is base64 text, {"b64": ...}, or {"image": ...} with either')
+    try:
+        return Upload("", from_base64(instance))
+    except Refusal as refusal:
+        return Upload("", b"", str(refusal))
 
 
 def json_object(body: bytes) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from bplat.runtime.routing import NoClustersError
 from bplat.serve.logs import log
 from bplat.serve.pending import CallerGoneError, DeadlineError, SlowUploadError
 from bplat.serve.scheduling.limits import OverloadedError
-from bplat.serve.service import UnknownModelError
+from bplat.serve.service import NotLoadedError, UnknownModelError
 
 CALLER_GONE = 499  # nginx's status for it; logged and counted, never sent
 
@@ -30,6 +30,7 @@ STATUSES: dict[type[Exception], int] = {
     OverloadedError: 429,
     CallerGoneError: CALLER_GONE,
     NoClustersError: 501,
+    NotLoadedError: 503,
     DeadlineError: 504,
 }
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
@@ -41,27 +42,32 @@ class Refusal(Exception):
         self.status = status
 
 
-def reply_to(error: Exception, request_id: str) -> JSONResponse:
+def as_refusal(error: Exception, request_id: str) -> Refusal:
     """The details of a failure that is not the caller's go to the log, and never into the reply."""
     if isinstance(error, Refusal):
-        return error_reply(error.status, str(error))
+        return Refusal(error.status, str(error))  # a fresh one, whose traceback keeps nothing alive
     if isinstance(error, DeviceFaultError):
-        return error_reply(503, "the GPU failed, and the service is restarting")
+        return Refusal(503, "the GPU failed, and the service is restarting")
     if isinstance(error, OutOfMemoryError | MemoryError):
         log("out of memory", "error", request_id=request_id, cause=str(error))
-        return error_reply(503, "the service ran out of memory for this request: try again shortly")
+        return Refusal(503, "the service ran out of memory for this request: try again shortly")
     if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
         log("the system refused a resource", "error", request_id=request_id, cause=str(error))
-        return error_reply(503, f"the service is at a system limit ({os.strerror(error.errno)}): try again shortly")
+        return Refusal(503, f"the service is at a system limit ({os.strerror(error.errno)}): try again shortly")
     for kind, status in STATUSES.items():
         if isinstance(error, kind):
-            return error_reply(status, str(error))
+            return Refusal(status, str(error))
     log("request failed", "error", request_id=request_id, traceback="".join(traceback.format_exception(error)))
-    return error_reply(500, f"internal error: the log has it under request {request_id}")
+    return Refusal(500, f"internal error: the log has it under request {request_id}")
 
 
 def error_reply(status: int, message: str) -> JSONResponse:
-    return JSONResponse({"error": printable(message[:500])}, status, HEADERS.get(status))
+    return JSONResponse({"error": shortened(message)}, status, HEADERS.get(status))
+
+
+def shortened(message: str) -> str:
+    """It may quote the caller."""
+    return printable(message[:500])
 
 
 def in_one_line(faults: Iterable[ErrorDetails]) -> str:

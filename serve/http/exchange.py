@@ -1,8 +1,6 @@
 """One request and its reply as ASGI's messages: reading the body, marking the reply, and refusing."""
 
 import asyncio
-import random
-import re
 from collections.abc import Awaitable
 from contextlib import suppress
 
@@ -10,27 +8,23 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from bplat.serve.call import Call
 from bplat.serve.http.errors import CALLER_GONE, Refusal
 from bplat.serve.pending import CallerGoneError, PendingRequest
 from bplat.serve.service import Service
 from bplat.serve.settings import MIB
 
 SCOPE_KEY = "bplat"
-REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
 METHODS_WITH_BODIES = ("POST", "PUT", "PATCH")
 DISCARD_SECONDS = 2
 
 
-class Exchange:
+class Exchange(Call):
     def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
-        self.service, self.headers = service, dict(scope["headers"])
+        super().__init__(service, dict(scope["headers"]))
         self.path: str = scope["path"].removeprefix(scope.get("root_path", ""))
-        given_id = self.headers.get(b"x-request-id", b"")
-        self.id = given_id.decode() if REQUEST_ID.fullmatch(given_id) else f"{random.getrandbits(64):016x}"
         self.has_body = scope["method"] in METHODS_WITH_BODIES
         self.declared_bytes = int(self.headers.get(b"content-length", 0))
-        self.pending: PendingRequest | None = None  # of a request with a body, once it is admitted
-        self.status = CALLER_GONE  # until a reply begins
         self._receive, self._send = receive, send
         self._reading, self._unread = False, self.has_body
         self._uploaded: list[Message] = []
@@ -70,7 +64,7 @@ class Exchange:
             if self.pending:
                 self.pending.replying()
             added = [(b"x-request-id", self.id.encode()), (b"x-content-type-options", b"nosniff")]
-            if self.service.draining:  # so that the caller's next request goes elsewhere
+            if not self.service.ready:  # so that the caller's next request goes elsewhere
                 added.append((b"connection", b"close"))
             message["headers"] = [*message["headers"], *added]
         return self._send(message)

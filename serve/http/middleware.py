@@ -1,27 +1,21 @@
 """What every request passes through, on its way to a route and back."""
 
-import hashlib
-import hmac
 import re
-import time
-import traceback
 
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from bplat.errors import DeviceFaultError
-from bplat.serve.http.errors import Refusal, reply_to
+from bplat.serve.http.errors import Refusal, error_reply
 from bplat.serve.http.exchange import SCOPE_KEY, Exchange, UploadedRequest
-from bplat.serve.http.routes import ANSWER_KEY, classify
-from bplat.serve.logs import log
-from bplat.serve.monitoring.metrics import NO_MODEL
+from bplat.serve.http.platforms import vertex_health_route
+from bplat.serve.http.routes import classify
 from bplat.serve.pending import admit
 from bplat.serve.service import Service
 
-PUBLIC = re.compile(r"/?|/(page|docs)/[\w.-]+|/docs|/openapi\.json|/v2/health/(live|ready)")  # they need no key
-IMAGE_ROUTES = ("/classify", "/classify/batch", "/explain", "/embed", "/preview")
-PROBES = ("/v2/health/", "/metrics")  # logged only when they fail
-FAST_PATH = "/classify"  # its function is called without FastAPI's dispatch; docs/performance.md has the gain
+PUBLIC = re.compile(r"/?|/(page|docs)/[\w.-]+|/docs|/openapi\.json")  # like the health routes, they need no key
+HEALTH_ROUTES = ("/v2/health/live", "/v2/health/ready", "/ping")
+IMAGE_ROUTES = ("/classify", "/classify/batch", "/explain", "/embed", "/preview", "/invocations")
+FAST_PATHS: tuple[str, ...] = ("/classify", "/invocations")  # they skip FastAPI's dispatch, unless it traces them
 
 
 class Guard:
@@ -29,34 +23,34 @@ class Guard:
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service, self._settings = app, service, service.settings
-        self._key_digests = [hashlib.sha256(key.encode()).digest() for key in self._settings.api_key]
+        self._health_routes = {*HEALTH_ROUTES, vertex_health_route()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        start = time.perf_counter()
         exchange = scope[SCOPE_KEY] = Exchange(self._service, scope, receive, send)
+        path = exchange.path
+        is_health = not exchange.has_body and path in self._health_routes
         try:
-            if refusal := await self._attempt(scope, exchange):
+            if refusal := await self._attempt(scope, exchange, is_health):
                 await exchange.refuse(refusal)
         finally:
             del scope[SCOPE_KEY]  # an idle connection keeps its last scope, which must not keep a replaced model
-            self._record(scope, exchange, time.perf_counter() - start)
+            route = path if path in IMAGE_ROUTES else getattr(scope.get("route"), "path", "other")
+            exchange.record(scope["method"], path, route, is_probe=is_health or path == "/metrics")
 
-    async def _attempt(self, scope: Scope, exchange: Exchange) -> Response | None:
+    async def _attempt(self, scope: Scope, exchange: Exchange, is_health: bool) -> Response | None:
         """Returns the reply to a failure, if there is one."""
         try:
+            if self._settings.api_key and not (is_health or self._is_public(exchange)):
+                exchange.check_key()
             await self._answer(scope, exchange)
         except Exception as error:
-            if isinstance(error, DeviceFaultError):
-                self._service.fault(error)
-            traceback.clear_frames(error.__traceback__)  # or they keep the body until the next garbage collection
-            return reply_to(error, exchange.id)
+            refusal = exchange.failed(error)
+            return error_reply(refusal.status, str(refusal))
         return None
 
     async def _answer(self, scope: Scope, exchange: Exchange) -> None:
-        if self._key_digests and not self._is_allowed(exchange):
-            raise Refusal(401, "this needs an API key: send it as 'Authorization: Bearer KEY'")
         if not exchange.has_body:
             return await self._app(scope, exchange.receive, exchange.send)
         exchange.check_size(exchange.declared_bytes)
@@ -64,41 +58,17 @@ class Guard:
             raise Refusal(415, "compressed bodies are not accepted: leave out Content-Encoding")
         async with admit(self._service, exchange.declared_bytes) as pending:
             await exchange.upload(pending)
-            if scope["method"] == "POST" and exchange.path == FAST_PATH:
+            # It is FastAPI's dispatch that gives a span its route's name.
+            if scope["method"] == "POST" and exchange.path in FAST_PATHS and not scope.get("fastapi.telemetry"):
                 reply = await classify(UploadedRequest(scope, exchange.receive))
                 await reply(scope, exchange.receive, exchange.send)
             else:
                 await self._app(scope, exchange.receive, exchange.send)
 
-    def _is_allowed(self, exchange: Exchange) -> bool:
-        if PUBLIC.fullmatch(exchange.path) or (exchange.path == "/metrics" and self._settings.public_metrics):
-            return True
-        scheme, _, token = exchange.headers.get(b"authorization", b"").partition(b" ")
-        given = token.strip() if scheme.lower() == b"bearer" else exchange.headers.get(b"x-api-key", b"")
-        digest = hashlib.sha256(given).digest()  # of equal length, so that timing shows nothing
-        return sum(hmac.compare_digest(digest, known) for known in self._key_digests) > 0
-
-    def _record(self, scope: Scope, exchange: Exchange, seconds: float) -> None:
-        path, status, pending = exchange.path, exchange.status, exchange.pending
-        model = pending.model if pending else None
-        # A label never holds a caller's own text, or there would be no end of time series.
-        route = path if path in IMAGE_ROUTES else getattr(scope.get("route"), "path", "other")
-        name, metrics = model.name if model else NO_MODEL, self._service.metrics
-        metrics.requests.labels(name, route, status).inc()
-        if pending and pending.upload_seconds is not None:
-            metrics.stages.labels(name, "upload").observe(pending.upload_seconds)
-            metrics.stages.labels(name, "total").observe(seconds)
-        if self._settings.access_log and not (status == 200 and path.startswith(PROBES)):
-            log(
-                "request",
-                request_id=exchange.id,
-                ms=round(seconds * 1000, 1),
-                method=scope["method"],
-                path=path[:200],
-                status=status,
-                **(model.identity if model else {}),
-                **scope.get(ANSWER_KEY, {}),
-            )
+    def _is_public(self, exchange: Exchange) -> bool:
+        if exchange.has_body:
+            return False
+        return bool(PUBLIC.fullmatch(exchange.path)) or (exchange.path == "/metrics" and self._settings.public_metrics)
 
 
 class RootPath:

@@ -1,6 +1,5 @@
 """The routes that take image files. In each the image goes one way: body, decoder, batcher, model, reply."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -14,12 +13,12 @@ from starlette.responses import Response
 
 from bplat.errors import ImageError
 from bplat.progress import printable
-from bplat.runtime.backend import Pixels
 from bplat.runtime.predictions import Prediction, top_predictions
 from bplat.serve.http import bodies, schemas
 from bplat.serve.http.errors import Refusal, in_one_line
 from bplat.serve.http.exchange import pending_of, service_of
 from bplat.serve.http.schemas import ClassifyParameters, Parameters
+from bplat.serve.pending import PendingRequest
 from bplat.serve.scheduling.decoder import Decoder, Target
 from bplat.serve.served_model import ImageOutputs, ServedModel
 
@@ -27,14 +26,13 @@ P = TypeVar("P", bound=Parameters)
 T = TypeVar("T")
 
 MAX_IGNORED = 64  # names listed in a reply
-ANSWER_KEY = "bplat.answer"  # in a request's scope: what the access log says of the answer
 
 router = APIRouter(responses=schemas.REFUSALS)
 
 
 @dataclass(frozen=True, slots=True)
 class ImageRequest(Generic[P]):
-    request: Request
+    pending: PendingRequest
     files: list[bodies.Upload]
     parameters: P
     ignored: list[str]
@@ -52,26 +50,29 @@ class ImageRequest(Generic[P]):
     def answer(self: "ImageRequest[ClassifyParameters]", outputs: ImageOutputs, file: int = 0) -> dict[str, Any]:
         """The reply's fields for one of the files, whose answer is recorded."""
         ranked = top_predictions(outputs.logits, self.model.card, self.parameters.top_k)
-        record_answer(self.request, self.model, self.files[file].data, ranked[0], outputs, alone=len(self.files) == 1)
+        self.pending.record_answer(self.files[file].data, ranked[0], outputs, alone=len(self.files) == 1)
         return _fields(ranked, outputs, self.parameters)
 
-    def reply(self, fields: dict[str, Any]) -> Response:
-        content = self.model.identity | fields
+    def reply(self, fields: dict[str, Any], identified: bool = True) -> Response:
+        content = self.model.identity | fields if identified else fields
         if self.ignored:
             content["ignored"] = self.ignored
         return Response(to_json(content, inf_nan_mode="null"), media_type="application/json")
 
 
 async def read_request(
-    request: Request, kind: type[P], parser: Callable[[bytes], bodies.Form] = bodies.one_image
+    request: Request,
+    kind: type[P],
+    parser: Callable[[bytes], bodies.Form] = bodies.one_image,
+    model_name: str | None = None,
 ) -> ImageRequest[P]:
-    """Read the images and the parameters, and charge the request to the model that it names."""
+    """Read the images and the parameters, and charge the request to the model that its route or they name."""
     service, pending, body = service_of(request), pending_of(request), await request.body()
     form = parser(body) if bodies.is_raw(body) else await service.decoder.parse(parser, body)
     parameters, ignored = _read_parameters(kind, request.scope["query_string"], form.fields)
-    model = pending.use_model(parameters.model)
+    model = pending.use_model(model_name or parameters.model)
     pending.charge_model(len(form.files))
-    return ImageRequest(request, form.files, parameters, ignored, service.decoder, model, pending.deadline)
+    return ImageRequest(pending, form.files, parameters, ignored, service.decoder, model, pending.deadline)
 
 
 @router.post("/classify", response_model=schemas.Classified, openapi_extra=schemas.one_image(ClassifyParameters))
@@ -90,6 +91,11 @@ async def classify_batch(request: Request) -> Response:
     """Several multipart `file` fields. Each gets its predictions or its own error, in order."""
     parser = partial(bodies.several_images, max_files=service_of(request).settings.files_per_request)
     asked = await read_request(request, ClassifyParameters, parser)
+    return await classify_each(asked, "results")
+
+
+async def classify_each(asked: ImageRequest[ClassifyParameters], key: str, identified: bool = True) -> Response:
+    """The reply has an entry for each file under `key`."""
     model, decoder = asked.model, asked.decoder
     images = await decoder.decode([file.data for file in asked.files], model.input, asked.deadline)
     sound = [image.pixels for image in images if not isinstance(image, ImageError)]
@@ -99,10 +105,10 @@ async def classify_batch(request: Request) -> Response:
         results = []
         for number, (file, image) in enumerate(zip(asked.files, images, strict=True)):
             if isinstance(image, ImageError):
-                results.append({"filename": file.filename, "error": str(image)})
+                results.append({"filename": file.filename, "error": file.error or str(image)})
             else:
                 results.append({"filename": file.filename} | asked.answer(next(answers), number))
-        return asked.reply({"results": results})
+        return asked.reply({key: results}, identified)
 
     return await decoder.slow_threads.call(write_reply)  # it may list every class for hundreds of files
 
@@ -110,7 +116,8 @@ async def classify_batch(request: Request) -> Response:
 @router.post("/embed", response_model=schemas.Embedded, openapi_extra=schemas.one_image(Parameters))
 async def embed(request: Request) -> Response:
     """The features that the model's classifier reads, for one image. 501 for a file that does not give them."""
-    asked = await read_request(request, Parameters)
+    parser = partial(bodies.one_image, batch_route="/v2/models/NAME/infer, which has the output embedding")
+    asked = await read_request(request, Parameters, parser)
     if not asked.model.loaded.has_embeddings:
         raise Refusal(501, f"the file of {asked.model.name} gives no embeddings: export it again with bplat export")
     image = await asked.decode(asked.model.input)
@@ -143,19 +150,6 @@ def _defaults(kind: type[Parameters]) -> Any:
 def classified(answer: ImageOutputs, model: ServedModel, parameters: ClassifyParameters) -> dict[str, Any]:
     """A reply's fields, for an answer that is not to be recorded."""
     return _fields(top_predictions(answer.logits, model.card, parameters.top_k), answer, parameters)
-
-
-def record_answer(
-    request: Request, model: ServedModel, original: bytes | Pixels, best: Prediction, outputs: ImageOutputs, alone: bool
-) -> None:
-    """Count it, keep the image if the model is unsure, and log it if the image is `alone` in its request."""
-    score = 0.0 if math.isnan(best.score) else best.score  # or the histogram's sum would be lost for good
-    model.metrics.count_answer(best.index, score, outputs.unfamiliar)
-    service_of(request).unsure.offer(model.name, original, best.label, score, outputs.unfamiliar)
-    if alone:
-        request.scope[ANSWER_KEY] = logged = {"label": best.label, "score": score}
-        if outputs.unfamiliar is not None:
-            logged["unfamiliar"] = outputs.unfamiliar
 
 
 def _fields(ranked: list[Prediction], answer: ImageOutputs, parameters: ClassifyParameters) -> dict[str, Any]:

@@ -63,6 +63,10 @@ class BatchClassified(Reply):
     results: list[FileResult]
 
 
+class Predicted(BaseModel):
+    predictions: list[FileResult]
+
+
 class Explained(Classified):
     maps: Maps | None = Field(None, description="Absent with view=evidence.")
     evidence: Evidence | None = Field(None, description="Only with view=evidence.")
@@ -77,7 +81,7 @@ MEANINGS: dict[int | str, str] = {
     413: "Past a limit.",
     415: "Not an image in an accepted format.",
     429: "The service is full: see Retry-After.",
-    503: "The GPU failed, or memory ran out.",
+    503: "The model is still loading, the GPU failed, or memory ran out.",
     504: "Past the deadline.",
     "default": "Any other error.",
 }

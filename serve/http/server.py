@@ -7,17 +7,21 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import TYPE_CHECKING
 
 import uvicorn
 
 from bplat.serve import watchdog
-from bplat.serve.http.app import create_app
+from bplat.serve.http.app import build_app
 from bplat.serve.http.connections import Connections, HttpProtocol
 from bplat.serve.http.exchange import DISCARD_SECONDS
 from bplat.serve.logs import log
 from bplat.serve.service import Service
 from bplat.serve.settings import Settings
 from bplat.serve.signals import exit_at_once, postponed
+
+if TYPE_CHECKING:
+    from bplat.serve.oip.grpc_server import GrpcServer
 
 DEVICE_FAULT, FROZEN = 3, 4  # exit statuses
 WATCH_SECONDS = 0.5
@@ -33,7 +37,8 @@ def describe(service: Service) -> dict[str, object]:
     """For the line that says that the service is ready."""
     model = service.model(None)
     in_use = {"backend": model.loaded.backend, "device": model.loaded.device, "precision": model.loaded.precision}
-    return model.identity | in_use | {"models": service.names}
+    ports = {"grpc_port": service.settings.grpc_port} if service.settings.grpc_port else {}
+    return model.identity | in_use | {"models": service.names} | ports
 
 
 def log_ready(listener: socket.socket, **fields: object) -> None:
@@ -47,7 +52,7 @@ class Server(uvicorn.Server):
         settings = service.settings
         self.connections = Connections(settings.upload_seconds)
         config = uvicorn.Config(
-            create_app(service),
+            build_app(service),
             http=partial(HttpProtocol, self.connections),  # type: ignore[arg-type]
             ws="none",
             log_config=None,
@@ -60,6 +65,7 @@ class Server(uvicorn.Server):
         self.service, self._tasks = service, list[asyncio.Task[None]]()
         self._reload_wanted = asyncio.Event()
         self._reloading = self._frozen = False
+        self._grpc: GrpcServer | None = None
         service.on_fault = self.stop
 
     @property
@@ -70,15 +76,28 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        for listener in sockets or []:
-            log_ready(listener, **describe(self.service), workers=1)
+        await self.on_listening(sockets or [])
         self._tasks += [asyncio.create_task(self._watch()), asyncio.create_task(self._reload_when_asked())]
+
+    async def on_listening(self, sockets: list[socket.socket]) -> None:
+        await self.open_grpc()
+        log_ready(sockets[0], **describe(self.service), workers=1)
+
+    async def open_grpc(self) -> None:
+        if self.service.settings.grpc_port and not self.should_exit:
+            from bplat.serve.oip.grpc_server import GrpcServer
+
+            self._grpc = GrpcServer(self.service)
+            await self._grpc.start()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         for server in self.servers:
             server.close()
+        grpc_stopped = self._grpc and asyncio.create_task(self._grpc.stop(grace_seconds(self.service.settings)))
         await asyncio.sleep(FIRST_BYTES_SECONDS)
         await super().shutdown(sockets)
+        while grpc_stopped and not grpc_stopped.done() and not self.force_exit:
+            await asyncio.wait([grpc_stopped], timeout=WATCH_SECONDS)
         self.service.unsure.flush()
         if self._reloading or watchdog.any_call_is_running() or self.service.faulted or self.force_exit:
             exit_at_once(self.exit_status)

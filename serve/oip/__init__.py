@@ -1,1 +1,1 @@
-"""The Open Inference Protocol, which Triton's and KServe's clients speak."""
+"""The Open Inference Protocol, which Triton's and KServe's clients speak, over HTTP and gRPC."""

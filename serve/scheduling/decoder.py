@@ -87,6 +87,10 @@ class Decoder:
 
         return await self.slow_threads.call(within_budget)
 
+    def close(self) -> None:
+        self._quick_threads.close()
+        self.slow_threads.close()
+
     def _attempt(self, file: _File, quick: bool) -> Exception | None:
         try:
             self._decode(file, quick)

@@ -49,6 +49,11 @@ def workers_in_container(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """Of this process's size. A container often has a memory limit, no CPU quota, and a host of many cores."""
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         if (cgroup / name).exists() and (limit := (cgroup / name).read_text().strip()).isdigit():
-            _, resident, in_files, *_ = map(int, Path("/proc/self/statm").read_text().split())  # in pages
-            return max(1, int(limit) // (2 * (resident - in_files) * mmap.PAGESIZE))
+            return max(1, int(limit) // (2 * own_memory()))
     return MAX_WORKERS
+
+
+def own_memory() -> int:
+    """This process's resident bytes, without the files that it maps. Linux only."""
+    _, resident, in_files, *_ = map(int, Path("/proc/self/statm").read_text().split())  # in pages
+    return (resident - in_files) * mmap.PAGESIZE

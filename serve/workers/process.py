@@ -6,10 +6,11 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 from bplat.serve import watchdog
 from bplat.serve.logs import log
-from bplat.serve.workers.worker import Notice, WorkerPlan, WorkerReport, run_worker
+from bplat.serve.workers.worker import CONNECTION, OPEN_GRPC, Notice, WorkerPlan, WorkerReport, run_worker
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 LATE_SECONDS = 2  # a worker that has been silent this long gets no new connections
@@ -23,7 +24,7 @@ class WorkerProcess:
         self.report: WorkerReport | None = None  # None until it is ready
         self.failure: Exception | None = None  # why it did not start
         self.loading, self.stopping = True, False
-        self._silent_seconds, self._killed = 0.0, False
+        self._silent_seconds, self._killed, self._grpc_is_open = 0.0, False, False
         self._channel, channel = socket.socketpair()
         self._channel.setblocking(False)
         self.reports, reports = multiprocessing.Pipe(duplex=False)
@@ -78,9 +79,16 @@ class WorkerProcess:
         if self.report is None or self._silent_seconds >= LATE_SECONDS:
             return False
         try:
-            return socket.send_fds(self._channel, [b"c"], [connection.fileno()]) > 0
+            return socket.send_fds(self._channel, [CONNECTION], [connection.fileno()]) > 0
         except OSError:
             return False
+
+    def open_grpc(self) -> None:
+        """Let it take gRPC connections, if it is ready. It listens for those itself."""
+        if self.report and not self._grpc_is_open:
+            self._grpc_is_open = True
+            with suppress(OSError):  # it has ended
+                self._channel.send(OPEN_GRPC)
 
     def send_signal(self, number: int) -> None:
         if self.process.pid and self.process.is_alive():

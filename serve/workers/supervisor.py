@@ -15,23 +15,23 @@ from typing import BinaryIO
 from bplat.serve.http.server import DEVICE_FAULT, grace_seconds, log_ready
 from bplat.serve.logs import log
 from bplat.serve.scheduling.limits import Limits
-from bplat.serve.settings import Settings
+from bplat.serve.settings import BACKLOG, Settings
 from bplat.serve.signals import INTERRUPTED
+from bplat.serve.workers.placeholder import Placeholder
 from bplat.serve.workers.pool import Pool
 from bplat.serve.workers.process import SIGNALS, WorkerProcess
 
 FLUSH_SECONDS = 3  # for a worker that has answered its last request to write what it still holds
 TICK_SECONDS = 0.1  # the longest that a signal, or a worker that is due, waits
 RETRY_SECONDS = 0.005  # for a connection that no worker could take
-BACKLOG = 2048
 ACCEPTS_AT_ONCE = 256  # so that a flood of connections cannot hold up a signal
 
 
-def supervise(settings: Settings, count: int, listener: socket.socket) -> int:
+def supervise(settings: Settings, count: int, listener: socket.socket, placeholder: Placeholder) -> int:
     """Returns the exit status."""
     gc.freeze()  # a collection in a worker would write to, and so copy, every page of what is imported
     with _nameless_file() as lock_file:
-        acceptor = _Acceptor(listener)
+        acceptor = _Acceptor(listener, placeholder)
         pool = Pool(settings, count, Limits(settings, count, lock_file.fileno()), acceptor.close)
         return _Supervisor(settings, pool, acceptor).run()
 
@@ -108,8 +108,16 @@ class _Supervisor:
             self._on_exit(worker, self._pool.remove(worker))
         elif worker.report is not earlier and not (self._ending or worker.stopping):
             self._pool.on_report(worker, is_new=earlier is None)
-        if self._pool.started and not (self._acceptor.listening or self._ending):
-            self._acceptor.listen()
+        if self._pool.started and not self._ending:
+            self._open()
+
+    def _open(self) -> None:
+        """Not before all have started, or the first worker would get every long-lived connection."""
+        was_listening = self._acceptor.listening
+        self._acceptor.listen()
+        for worker in self._pool.living:
+            worker.open_grpc()
+        if not was_listening:
             description = next(each.report.description for each in self._pool.living if each.report)
             log_ready(self._acceptor.listener, **description, workers=self._pool.count)
 
@@ -145,13 +153,13 @@ class _Acceptor:
     Left to race for one socket, the quickest worker would take most of a load balancer's long-lived connections.
     """
 
-    def __init__(self, listener: socket.socket) -> None:
-        self.listener, self.listening = listener, False
+    def __init__(self, listener: socket.socket, placeholder: Placeholder) -> None:
+        self.listener, self.listening, self._placeholder = listener, False, placeholder
         self.waiting: socket.socket | None = None  # accepted, but no worker could take it yet
         self._turn = 0
 
     def listen(self) -> None:
-        self.listener.listen(BACKLOG)
+        self._placeholder.close()
         self.listener.setblocking(False)
         self.listening = True
 

@@ -1,7 +1,6 @@
 """A worker process: an ordinary server, whose connections come from the supervisor."""
 
 import asyncio
-import multiprocessing
 import os
 import socket
 import threading
@@ -20,9 +19,10 @@ from bplat.serve.monitoring.metrics import Metrics
 from bplat.serve.scheduling.limits import Limits, SharedCounter
 from bplat.serve.service import Service
 from bplat.serve.settings import ModelSource, Settings
-from bplat.serve.signals import exit_at_once, handle_start_up_signals, load_interruptibly
+from bplat.serve.signals import exit_with_parent, handle_start_up_signals, load_interruptibly
 from bplat.serve.workers.memory import WorkerLimit, free_gpu_memory, worker_limit
 
+CONNECTION, OPEN_GRPC = b"c", b"g"  # the supervisor's messages
 ADOPTIONS_AT_ONCE = 8  # so that old connections are closed as fast as new ones take their descriptors
 
 
@@ -59,7 +59,7 @@ def run_worker(plan: WorkerPlan, channel: socket.socket, reports: Connection) ->
     SharedCounter.worker = plan.index
     plan.metrics.start_worker(plan.index)
     common_fields.update(worker=plan.index, pid=os.getpid())
-    threading.Thread(target=_end_with_supervisor, name="supervisor watch", daemon=True).start()
+    threading.Thread(target=exit_with_parent, name="supervisor watch", daemon=True).start()
     with stray_output_as_json():
         try:
             service, limit = load_interruptibly(lambda: _load(plan))
@@ -89,13 +89,6 @@ def _load(plan: WorkerPlan) -> tuple[Service, WorkerLimit | None]:
     return service, worker_limit((free_before, free_gpu_memory(settings.device) or 0))
 
 
-def _end_with_supervisor() -> None:
-    supervisor = multiprocessing.parent_process()
-    assert supervisor
-    supervisor.join()
-    exit_at_once(1)
-
-
 class _WorkerServer(Server):
     def __init__(
         self, service: Service, channel: socket.socket, reports: Connection, limit: WorkerLimit | None
@@ -104,8 +97,7 @@ class _WorkerServer(Server):
         self._channel, self._reports, self._limit = channel, reports, limit
         self._adopting: set[asyncio.Task[object]] = set()
 
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
+    async def on_listening(self, sockets: list[socket.socket]) -> None:
         self._channel.setblocking(False)
         asyncio.get_running_loop().add_reader(self._channel, self._adopt_connections)
         self._report(failed=set())
@@ -125,6 +117,12 @@ class _WorkerServer(Server):
         with suppress(OSError):
             self._channel.shutdown(socket.SHUT_RD)  # what was sent still arrives; the rest goes to other workers
 
+    def _exit_if_failed(self, task: asyncio.Task[None]) -> None:
+        """The supervisor then starts another worker, which tries again."""
+        if not task.cancelled() and task.exception():
+            log(str(task.exception()), "error")
+            self.stop()
+
     def _report(self, failed: set[str]) -> None:
         artifacts = {name: model.loaded.artifact_id for name, model in self.service.models.items()}
         self._reports.send(WorkerReport(artifacts, failed, self.service.sources, describe(self.service), self._limit))
@@ -138,7 +136,10 @@ class _WorkerServer(Server):
                 if not message:  # the supervisor's way to say "stop"
                     loop.remove_reader(self._channel)
                     return self.stop()
-                if not descriptors:
+                if message == OPEN_GRPC:
+                    self._opening_grpc = loop.create_task(self.open_grpc())
+                    self._opening_grpc.add_done_callback(self._exit_if_failed)
+                elif not descriptors:
                     self.connections.warn_of_crowding()
                 for descriptor in descriptors:
                     connection = socket.socket(fileno=descriptor)

@@ -27,6 +27,11 @@ def until(condition, seconds=120):
     return value
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 class Server:
     def __init__(self, process):
         self.process, self.lines = process, []
@@ -39,7 +44,7 @@ class Server:
                 self.lines.append(line)
 
     def connect(self):
-        self.url = self.logged("ready on")["url"].replace("0.0.0.0", "127.0.0.1")
+        self.url = self.logged("ready on")["url"]
         self.client = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
         self.get, self.post = self.client.get, self.client.post
         self.address = ("127.0.0.1", urlsplit(self.url).port)
@@ -79,8 +84,8 @@ class Server:
 
 
 @contextmanager
-def starting(*flags, command=(*BPLAT, "serve"), env=ON_CPU, **options):
-    arguments = [*command, "--port", "0", *map(str, flags)]
+def starting(*flags, command=(*BPLAT, "serve"), env=ON_CPU, port=("--port", "0"), **options):
+    arguments = [*command, *port, *map(str, flags)]
     process = subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, env=os.environ | env, **options)
     server = Server(process)
     try:

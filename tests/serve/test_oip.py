@@ -69,6 +69,19 @@ def test_files_in_labels_out(client, eager, binary):
         assert result.as_numpy("logits")[row, 1].decode().endswith(f":{second.index}:{second.label}")
 
 
+def test_with_no_outputs_named_all_come_back_and_null_stands_for_absent(server):
+    files = [drawn_png(seed) for seed in (1, 3)]
+    data = [base64.b64encode(file).decode() for file in files]
+    image = {"name": "image", "datatype": "BYTES", "shape": [2], "data": data, "parameters": None}
+    body = {"id": None, "parameters": None, "outputs": None, "inputs": [image]}
+    outputs = {each["name"]: each for each in server.post(f"/v2/models/{NAME}/infer", json=body).json()["outputs"]}
+    offered = [each["name"] for each in server.get(f"/v2/models/{NAME}").json()["outputs"]]
+    assert list(outputs) == offered == ["logits", "label", "score", "embedding"]
+    expected = [server.post("/embed", content=file).json()["embedding"] for file in files]
+    embeddings = np.reshape(outputs["embedding"]["data"], outputs["embedding"]["shape"])
+    np.testing.assert_allclose(embeddings, expected, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("name", "inputs", "status", "cause"),
     [

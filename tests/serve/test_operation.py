@@ -10,7 +10,6 @@ import pytest
 
 from bplat import pretrained
 from bplat.runtime.artifact import read_artifact
-from bplat.serve.settings import parse_port
 from tests.pictures import drawn_png
 from tests.serve.process import BPLAT, ON_CPU, STEERED, serving, starting, steering, until
 
@@ -116,12 +115,13 @@ def test_api_keys_cover_every_route_but_health_the_docs_and_the_page():
             "/docs/swagger-ui.css",
             "/v2/health/live",
             "/v2/health/ready",
+            "/ping",
         ):
             assert server.get(path).status_code == 200
         paths = server.get("/openapi.json").json()["paths"]
         assert {"/classify", "/metrics", "/v2/models/{name}/infer"} <= set(paths)
         for path, methods in paths.items():
-            if "health" not in path:
+            if "health" not in path and path != "/ping":
                 for method in methods:
                     assert server.client.request(method, path.format(name="x")).status_code == 401
         assert server.post("/preview", content=PICTURE).status_code == 401
@@ -168,7 +168,3 @@ def test_a_start_up_that_cannot_work_stops_with_one_line(no_gpu, flags, cause):
 def test_a_port_in_use_is_named(server):
     done = subprocess.run([*BPLAT, "serve", "--port", server.url.rpartition(":")[2]], capture_output=True, text=True)
     assert "already in use" in done.stderr
-
-
-def test_the_port_variable_that_kubernetes_sets_is_ignored():
-    assert parse_port("tcp://127.0.0.1:80") == 8000

@@ -1,0 +1,149 @@
+"""The protocol over gRPC. Import it only when that is on: it cannot share a process with Triton's gRPC client."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import grpc
+from grpc import StatusCode
+from open_inference.grpc import protocol as messages
+
+from bplat import __version__
+from bplat.errors import BplatError
+from bplat.serve.call import Call
+from bplat.serve.http.errors import shortened
+from bplat.serve.oip import grpc_codec, protocol
+from bplat.serve.oip.grpc_uploads import Uploads
+from bplat.serve.pending import PendingRequest, admit
+from bplat.serve.service import Service
+from bplat.serve.settings import MIB
+
+INFERENCE, HEALTH = "inference.GRPCInferenceService", "grpc.health.v1.Health"
+SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"  # HealthCheckResponse, which Kubernetes' gRPC probes read
+PUBLIC = ("ServerLive", "ServerReady", "Check")  # they need no key, and are logged only when they fail
+DEADLINE_SLACK_SECONDS = 0.05  # a caller's clock starts first, so it gives up a little before our copy of its deadline
+CODES = {
+    400: StatusCode.INVALID_ARGUMENT,
+    401: StatusCode.UNAUTHENTICATED,
+    404: StatusCode.NOT_FOUND,
+    408: StatusCode.DEADLINE_EXCEEDED,
+    413: StatusCode.RESOURCE_EXHAUSTED,
+    415: StatusCode.INVALID_ARGUMENT,
+    429: StatusCode.RESOURCE_EXHAUSTED,
+    503: StatusCode.UNAVAILABLE,
+    504: StatusCode.DEADLINE_EXCEEDED,
+}
+
+Context = grpc.aio.ServicerContext
+
+
+class GrpcServer:
+    """It runs on the HTTP server's event loop. Every worker has one, and the kernel deals connections among them."""
+
+    def __init__(self, service: Service) -> None:
+        self._service, self._uploads, settings = service, Uploads(service), service.settings
+        options = {
+            "grpc.so_reuseport": 1,
+            # From version 1.86, grpcio checks this against a message's first bytes, and while it decompresses.
+            "grpc.max_receive_message_length": min(settings.max_body_mib * MIB, 2**31 - 1),
+            "grpc.max_connection_idle_ms": round(1000 * max(1, min(settings.keep_alive_seconds, 10**6))),
+            "grpc.http2.bdp_probe": 0,  # or it would take in megabytes of a call that has not been admitted
+            "grpc.enable_channelz": 0,
+        }
+        self._server = grpc.aio.server(options=list(options.items()))
+        questions = {
+            "ServerLive": lambda _: messages.ServerLiveResponse(live=not service.faulted).SerializeToString(),
+            "ServerReady": lambda _: messages.ServerReadyResponse(ready=service.ready).SerializeToString(),
+            "ServerMetadata": self._server_metadata,
+            "ModelReady": self._model_ready,
+            "ModelMetadata": self._model_metadata,
+        }
+        methods = {name: partial(self._answer, question) for name, question in questions.items()}
+        self._add(INFERENCE, methods | {"ModelInfer": self._infer})
+        self._add(HEALTH, {"Check": partial(self._answer, lambda _: SERVING if service.ready else NOT_SERVING)})
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        try:
+            self._server.add_insecure_port(f"{host}:{settings.grpc_port}")
+        except RuntimeError as error:
+            raise BplatError(f"cannot listen for gRPC on {host}:{settings.grpc_port}") from error
+
+    async def start(self) -> None:
+        await self._server.start()
+
+    async def stop(self, grace_seconds: float) -> None:
+        """Refuses new calls at once, and waits for those that it has accepted."""
+        await self._server.stop(grace_seconds)
+
+    def _add(self, service_name: str, methods: dict[str, Any]) -> None:
+        # As streams, so that a call reaches us at its headers, and can be refused before its message is read.
+        handlers = {
+            name: grpc.stream_unary_rpc_method_handler(partial(self._handle, f"/{service_name}/{name}", method))
+            for name, method in methods.items()
+        }
+        self._server.add_registered_method_handlers(service_name, handlers)
+
+    async def _handle(
+        self, path: str, method: Callable[[Call, Context], Awaitable[bytes]], _: object, context: Context
+    ) -> bytes:
+        metadata = context.invocation_metadata()
+        call = Call(self._service, {key.encode(): value.encode() for key, value in metadata if isinstance(value, str)})
+        context.set_trailing_metadata((("x-request-id", call.id),))
+        is_public = path.endswith(PUBLIC)
+        try:
+            if not is_public:
+                call.check_key()
+            reply = await method(call, context)
+            call.status = 200
+            return reply
+        except Exception as error:
+            refusal = call.failed(error)
+            call.status = refusal.status
+            context.set_code(CODES.get(refusal.status, StatusCode.INTERNAL))
+            context.set_details(shortened(str(refusal)))
+            return b""
+        except asyncio.CancelledError:  # the caller has left, or its deadline has passed
+            if _seconds_left(context) < DEADLINE_SLACK_SECONDS:
+                call.status = 504
+            raise
+        finally:
+            call.record("gRPC", path, path, is_probe=is_public)
+
+    async def _infer(self, call: Call, context: Context) -> bytes:
+        service = self._service
+        async with admit(service, 0) as pending:
+            call.pending = pending
+            body = await self._uploads.read(context, pending)
+            pending.uploaded(seconds_left=_seconds_left(context))
+            message = await service.decoder.parse(grpc_codec.parse_infer_request, body)
+            model = pending.use_model(protocol.addressed_model(service, message.model_name, message.model_version).name)
+            limits = model.card.size, service.settings.files_per_request
+            request, images = await service.decoder.parse(lambda _: grpc_codec.read_request(message, *limits), body)
+            return await protocol.infer(pending, request, images, partial(grpc_codec.write_reply, model, request))
+
+    async def _answer(self, question: Callable[[bytes], bytes], call: Call, context: Context) -> bytes:
+        """For a call without images. It is answered even when the service is full, or still loading."""
+        async with PendingRequest(self._service) as pending:
+            return question(await self._uploads.read(context, pending, charged=False))
+
+    def _server_metadata(self, _: bytes) -> bytes:
+        reply = messages.ServerMetadataResponse(name="bplat", version=__version__, extensions=["classification"])
+        return reply.SerializeToString()
+
+    def _model_ready(self, body: bytes) -> bytes:
+        asked = grpc_codec.parse(messages.ModelReadyRequest, body)
+        if self._service.ready:
+            protocol.addressed_model(self._service, asked.name, asked.version)
+        return messages.ModelReadyResponse(ready=self._service.ready).SerializeToString()
+
+    def _model_metadata(self, body: bytes) -> bytes:
+        asked = grpc_codec.parse(messages.ModelMetadataRequest, body)
+        described = protocol.metadata(protocol.addressed_model(self._service, asked.name, asked.version))
+        properties = {name: str(value) for name, value in described.pop("parameters").items()}
+        return messages.ModelMetadataResponse(**described, properties=properties).SerializeToString()
+
+
+def _seconds_left(context: Context) -> float:
+    seconds = context.time_remaining()
+    return math.inf if seconds is None else seconds
