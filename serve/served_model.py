@@ -44,7 +44,7 @@ class ServedModel:
     def __init__(self, loaded: LoadedModel, name: str, max_batch: int, limits: Limits, metrics: Metrics) -> None:
         self.loaded, self.card, self.name = loaded, loaded.card, name
         self.metrics = ModelMetrics(metrics, name, self.card.classes)
-        self.input = Target(self.card.size, partial(_to_input, self.card), self.metrics.decode)
+        self.input = Target(self.card.geometry.needed_side, partial(_to_input, self.card), self.metrics.decode)
         self.explainer, self.explain_thread = Explainer(loaded), Threads(1)
         self.identity: dict[str, Any] = {"model": name, "version": self.card.version, "artifact": loaded.artifact_id}
         if not self.card.trained:

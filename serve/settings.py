@@ -124,7 +124,7 @@ def check_folder(settings: Settings) -> None:
     if not (folder := settings.keep_unsure):
         return
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, parents=True, exist_ok=True)  # callers' images are for its owner alone
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):

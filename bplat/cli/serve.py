@@ -84,7 +84,7 @@ def serve(
         str | None,
         Option(
             metavar="FOLDER",
-            help="Store callers' images that score low or are unfamiliar, in a subfolder named for the guess.",
+            help="Store low-scoring or unfamiliar images, without metadata, in a subfolder named for the guess.",
             rich_help_panel=UNSURE,
         ),
     ] = None,

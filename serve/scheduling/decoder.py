@@ -16,6 +16,7 @@ from PIL import Image
 from bplat.errors import ImageError, ImageTooLargeError
 from bplat.images.decode import as_seen, memory_needed, open_image
 from bplat.images.formats import accepted_formats
+from bplat.images.header import header_of
 from bplat.images.resize import kernel
 from bplat.serve.monitoring.series import Series
 from bplat.serve.scheduling.batcher import Threads
@@ -120,7 +121,7 @@ class Decoder:
                 f"decoding the image takes {needed // MIB} MiB, past the budget of {limit // MIB} MiB"
             )
         if quick:
-            cheap = needed <= CHEAP_MEMORY and image.info["stored_pixels"] <= CHEAP_PIXELS
+            cheap = needed <= CHEAP_MEMORY and header_of(image).stored_pixels <= CHEAP_PIXELS
             return needed if cheap and self._budget.try_take(needed) else 0
         self._budget.take(needed)
         return needed

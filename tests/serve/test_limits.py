@@ -82,7 +82,7 @@ def test_expired_and_abandoned_requests_are_not_computed_and_health_still_answer
 
 def test_waiting_requests_are_gathered_into_batches_where_a_bad_image_fails_alone(eager):
     bodies = [PICTURE, PICTURE[:-40], CAT.read_bytes(), b"text", drawn_png(2), PICTURE]
-    with steering("long-batches"), serving(command=STEERED) as server, ThreadPoolExecutor(len(bodies) + 1) as pool:
+    with serving(command=STEERED) as server, ThreadPoolExecutor(len(bodies) + 1) as pool:
         with steering("hold"):
             pool.submit(server.post, "/classify", content=PICTURE)
             until(lambda: server.metric("bplat_stage_seconds_count", stage="queue") == 1)

@@ -67,7 +67,9 @@ def test_a_replaced_model_answers_its_last_request_and_then_nothing_keeps_it():
 
     with serving(command=STEERED) as server, ThreadPoolExecutor() as pool:
         with steering("hold"):
-            held = [pool.submit(server.post, "/classify", content=PICTURE) for _ in range(2)]
+            held = [pool.submit(server.post, "/classify", content=PICTURE)]
+            until(lambda: server.metric("bplat_stage_seconds_count", stage="queue") == 1)  # or the two share a batch
+            held.append(pool.submit(server.post, "/classify", content=PICTURE))
             until(lambda: server.metric("bplat_queue_depth") == 1)
             reload()
             assert server.get("/inside").json()["open_models"] == 2
