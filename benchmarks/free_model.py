@@ -3,7 +3,6 @@
 Its answers are meaningless, which is why it is here and not in the product.
 """
 
-import os
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from bplat.cli import main
 from bplat.runtime.backend import Outputs, Pixels
 from bplat.runtime.loaded import LoadedModel
 from bplat.serve import service
-from bplat.serve.http import middleware
 
 
 class FreeModel(LoadedModel):
@@ -29,6 +27,4 @@ class FreeModel(LoadedModel):
 
 if __name__ == "__main__":
     service.LoadedModel = FreeModel  # type: ignore[misc]
-    if os.environ.get("WITHOUT_FAST_PATH"):  # to measure what it gains
-        middleware.FAST_PATH = ""
     main()

@@ -20,4 +20,11 @@ def measure_activations(model: nn.Module, card: Card, images: Pixels, threads: i
     for image in track(images, "calibrating", len(images), log=True):
         for name, tokens in zip(summaries, session.run(fp32.linear_inputs, {"image": image[None]}), strict=True):
             summaries[name].append([tokens.min(0), tokens.max(0), tokens.mean(0)])
-    return {name: Activation(*np.array(rows).swapaxes(0, 1)) for name, rows in summaries.items()}
+    return {name: _pooled(Activation(*np.array(rows).swapaxes(0, 1))) for name, rows in summaries.items()}
+
+
+def _pooled(measured: Activation) -> Activation:
+    """Where an image has only its class token, it has no range of its own, so all the images count as one."""
+    if (measured.lows < measured.highs).any():
+        return measured
+    return Activation(measured.lows.min(0)[None], measured.highs.max(0)[None], measured.means.mean(0)[None])

@@ -15,6 +15,8 @@ Array = NDArray[Any]
 
 # Without VNNI, x86 adds pairs of byte products in 16 bits, which saturate unless one factor keeps to 7 bits.
 WEIGHT_STEPS = 63
+# Over a typical channel, once evened out. Past it, the usual values get so few steps that the layer stays in fp32.
+WIDEST_CHANNEL = 20
 
 
 def array(tensor: Tensor | None) -> Array:
@@ -32,6 +34,10 @@ def after_norm(norm: nn.LayerNorm, linear: nn.Linear) -> tuple[Array, Array]:
     """The weight and bias of `linear`, with the gain and shift of the LayerNorm before it folded in."""
     weight = array(linear.weight)
     return weight * array(norm.weight), weight @ array(norm.bias) + (0 if linear.bias is None else array(linear.bias))
+
+
+def _root_mean_square(rows: Array) -> Array:
+    return np.sqrt(np.square(rows).mean(0))
 
 
 def _floored(values: Array) -> Array:
@@ -111,12 +117,15 @@ class Layers(Graph):
 
     def balanced_linear(self, x: str, weight: Array, bias: Array) -> str:
         """`linear`, for an input whose channels differ widely, and that no norm comes before."""
-        if self.precision == "int8":
-            gain, shift, weight, bias = self._even_out(x, weight, bias)
-            activation = self._activations[x].rescaled(gain, shift)
-            x = self.op("Add", self.op("Mul", x, self.values(gain)), self.values(shift))
-            self._activations[x] = activation
-        return self.linear(x, weight, bias)
+        if self.precision != "int8":
+            return self.linear(x, weight, bias)
+        gain, shift, even_weight, even_bias = self._even_out(x, weight, bias)
+        evened = self._activations[x].rescaled(gain, shift)
+        if np.median(evened.magnitudes.max(1)) > WIDEST_CHANNEL * np.median(evened.magnitudes):
+            return self.op("Gemm", x, self.values(weight.T), self.values(bias))
+        x = self.op("Add", self.op("Mul", x, self.values(gain)), self.values(shift))
+        self._activations[x] = evened
+        return self.linear(x, even_weight, even_bias)
 
     def _even_out(self, x: str, weight: Array, bias: Array) -> tuple[Array, Array, Array, Array]:
         """A gain and shift for each channel of `x`, and the weight and bias of its layer that undo them.
@@ -124,9 +133,10 @@ class Layers(Graph):
         In int8 all channels share one step, so each is centred, and shares its range out with its weights, as in
         SmoothQuant.
         """
-        centre = self._activations[x].means.mean(0)
-        ranges = self._activations[x].rescaled(np.ones_like(centre), -centre).magnitudes.mean(0)
-        gain = np.sqrt(_floored(abs(weight).max(0)) / _floored(ranges))
+        measured = self._activations[x]
+        centre = (measured.lows + measured.highs).mean(0) / 2
+        ranges = _root_mean_square(measured.rescaled(np.ones_like(centre), -centre).magnitudes)
+        gain = np.sqrt(_floored(_root_mean_square(weight)) / _floored(ranges))
         return gain, -centre * gain, weight / gain, bias + weight @ centre
 
     def depthwise(self, x: str, grid: int, weight: Array, bias: Array, place: str) -> str:

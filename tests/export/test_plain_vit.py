@@ -85,17 +85,22 @@ def test_one_that_does_anything_more_is_not_taken_for_plain(arguments):
     assert not has_static_graph(vit(**arguments)[0])
 
 
-def test_every_block_layer_takes_int8_though_some_channels_are_outliers(library):  # noqa: F811
+@pytest.mark.parametrize(("outlier", "int8_layers"), [("channels", 12), ("values", 11)])
+def test_int8_evens_out_wide_channels_and_leaves_vast_values_in_fp32(library, outlier, int8_layers):  # noqa: F811
     model, card = vit()
     with torch.no_grad():
         for block in model.blocks:
             for before, after in ((block.mlp.fc1, block.mlp.fc2), (block.attn.qkv, block.attn.proj)):
                 before.weight[-2:] *= 200
                 after.weight[:, -2:] /= 200
+        if outlier == "values":
+            model.blocks[0].mlp.fc1.weight[0] *= 5000
     images = bundled_crops(24, card.size)
     artifact = to_graph(model, card, "int8", calibration=images[8:])
     constants = onnx.load_from_string(artifact.content).graph.initializer
-    assert sum(tensor.data_type == onnx.TensorProto.INT8 and len(tensor.dims) == 2 for tensor in constants) == 12
+    assert (
+        sum(tensor.data_type == onnx.TensorProto.INT8 and len(tensor.dims) == 2 for tensor in constants) == int8_layers
+    )
 
     session, expected = CpuSession(artifact, BackendOptions("cpu", 1)), PixelModel(model, card).outputs(images[:8])[1]
     found = session.run(images[:8]).embeddings

@@ -58,7 +58,7 @@ class CpuSession:
         assert export
         self.precision, self._fixed_batch = export.precision, export.batch_size
         self._outputs = list(output_widths(card))
-        self._picks = [probe.picks for probe in export.probes] if export.precision != "int8" else []
+        self._picks = [probe.picks for probe in export.probes]
         self.gives_picks = bool(self._picks)
         graph, library = for_cpu(artifact, options.optimise, self._picks)
         self.optimisation = KERNELS if library else None
