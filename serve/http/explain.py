@@ -85,7 +85,7 @@ async def _run_passes(
 
 
 async def _decode(asked: ImageRequest[ExplainParameters]) -> ImageInput:
-    target, fitted = asked.model.input, asked.parameters.fitted
+    target, size, fitted = asked.model.input, asked.model.card.size, asked.parameters.fitted
     if fitted is None:
         return await asked.decode(target)
     view = _parse_box(fitted)
@@ -94,8 +94,8 @@ async def _decode(asked: ImageRequest[ExplainParameters]) -> ImageInput:
         return ImageInput(np.asarray(image), view)
 
     image = await asked.decode(replace(target, finish=as_it_is))
-    if image.pixels.shape[:2] != (target.size, target.size):
-        raise Refusal(400, f"with fitted, the image must be this model's input, of {target.size} x {target.size}")
+    if image.pixels.shape[:2] != (size, size):
+        raise Refusal(400, f"with fitted, the image must be this model's input, of {size} x {size}")
     return image
 
 

@@ -11,6 +11,17 @@ export function element(tag, properties, ...children) {
   return node;
 }
 
+/** As `replaceChildren`, but a node that stays in its order is not moved, so it keeps the focus and a click that has begun. */
+export function setChildren(parent, nodes) {
+  const kept = new Set(nodes);
+  for (const child of [...parent.children]) if (!kept.has(child)) child.remove();
+  let next = parent.firstElementChild;
+  for (const node of nodes) {
+    if (node === next) next = next.nextElementSibling;
+    else parent.insertBefore(node, next);
+  }
+}
+
 /** Fill an `.error` notice, or hide it if `error` is null. It offers Retry unless the fault lies in the file. */
 export function showError(notice, error, retry) {
   notice.hidden = !error;

@@ -4,7 +4,7 @@ const IMAGE = /\.(jpe?g|jfif|png|webp|avif|hei[cf]|gif|bmp|tiff?|p[gp]m)$/i;
 const collator = new Intl.Collator(undefined, { numeric: true });
 const byName = (a, b) => collator.compare(a.name, b.name);
 
-/** Resolves to at most `limit` of `{ file, name }`. A file dropped by itself is taken whatever its name. */
+/** Resolves to at most `limit` images, as a Panel takes them. A file dropped by itself is taken whatever its name. */
 export async function droppedImages(transfer, limit) {
   // The browser empties `transfer` at the first await, so it is read at once.
   const items = [...transfer.items].filter(({ kind }) => kind === "file");
@@ -31,8 +31,8 @@ async function* imagesIn(folder) {
     if (entry.isDirectory) {
       yield* imagesIn(entry);
     } else if (IMAGE.test(entry.name)) {
-      const file = await new Promise((resolve, reject) => entry.file(resolve, reject));
-      yield { file, name: entry.fullPath.slice(1) };
+      // The file is opened in its turn: thousands would hold up the first answer.
+      yield { name: entry.fullPath.slice(1), open: () => new Promise((resolve) => entry.file(resolve, () => resolve())) };
     }
   }
 }

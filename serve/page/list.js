@@ -1,11 +1,12 @@
 // The list of images: whose turn it is, the summary above them, and the banners for what needs asking again.
 
 import { saveCsv } from "./csv.js";
-import { $, element, number, showError } from "./dom.js";
+import { $, element, number, setChildren, showError } from "./dom.js";
 import { checkModel } from "./header.js";
 import { Panel } from "./panel.js";
 
 const ROWS = 200; // shown at first, and added by "Show more"; thousands would make the page slow
+const DRAW_EVERY_MS = 200; // while answers arrive
 
 let panels = []; // in the page's order
 let beforeRemoval = null; // the panels as they were, for Undo
@@ -13,7 +14,7 @@ let isWorking = false;
 let serviceError = null;
 let filter = null; // the one tag whose images are shown
 let shownRows = ROWS;
-let nextFrame;
+let drawnAt = 0;
 
 const matching = () => panels.filter((panel) => filter === null || panel.tags.includes(filter));
 const outdated = () => panels.filter((panel) => panel.isOutdated && panel.state !== "waiting");
@@ -22,7 +23,6 @@ const outdated = () => panels.filter((panel) => panel.isOutdated && panel.state 
 export function addImages(images) {
   const added = images.map((image) => new Panel(image, { askAgain, checkService, remove, retry }));
   panels = [...added, ...panels];
-  $("#results").prepend(...added.map((panel) => panel.article));
   for (const panel of panels) panel.setOpen(panel === added[0]);
   filter = null;
   askAgain(added);
@@ -59,15 +59,19 @@ async function retry(chosen) {
 
 /** One image at a time, so that a folder does not fill the service's queue. An open one goes first. */
 async function work() {
-  const waiting = panels.filter((panel) => panel.state === "waiting");
-  if (isWorking || !waiting.length) return;
-  const next = waiting.find((panel) => panel.isOpen) ?? waiting[0];
+  if (isWorking) return;
   isWorking = true;
-  await next.classify();
+  for (let next = nextInTurn(); next; next = nextInTurn()) {
+    await next.classify();
+    if (performance.now() - drawnAt > DRAW_EVERY_MS) draw();
+  }
   isWorking = false;
-  cancelAnimationFrame(nextFrame);
-  nextFrame = requestAnimationFrame(draw);
-  work();
+  draw();
+}
+
+function nextInTurn() {
+  const waiting = panels.filter((panel) => panel.state === "waiting");
+  return waiting.find((panel) => panel.article.isConnected && panel.isOpen) ?? waiting[0];
 }
 
 function remove(chosen) {
@@ -76,17 +80,16 @@ function remove(chosen) {
   const neighbour = [shown[place + 1], shown[place - 1]].find((panel) => panel && !removed.has(panel));
   beforeRemoval = panels;
   panels = panels.filter((panel) => !removed.has(panel));
-  for (const panel of removed) panel.remove();
+  for (const panel of removed) panel.cancel();
   $("#removed span").textContent = `Removed ${chosen.length > 1 ? `${number(chosen.length)} pictures` : chosen[0].name}.`;
   draw();
-  (neighbour ? $(".remove", neighbour.article) : $("#removed button")).focus(); // so that the keyboard keeps its place
+  (neighbour?.article.isConnected ? $(".remove", neighbour.article) : $("#removed button")).focus(); // so that the keyboard keeps its place
 }
 
 function undoRemoval() {
   const restored = new Set(beforeRemoval);
   panels = [...panels.filter((panel) => !restored.has(panel)), ...restored];
   beforeRemoval = null;
-  for (const panel of panels) $("#results").append(panel.article);
   askAgain([]);
 }
 
@@ -95,10 +98,11 @@ function draw() {
   for (const tag of panels.flatMap((panel) => panel.tags)) counts.set(tag, (counts.get(tag) ?? 0) + 1);
   if (!counts.has(filter) || panels.length < 2) filter = null;
   const chosen = matching();
-  const shown = new Set(chosen.slice(0, shownRows));
-  for (const panel of panels) panel.draw(shown.has(panel));
-  $("#more").hidden = chosen.length === shown.size;
-  $("#more").textContent = `Show more: ${number(chosen.length - shown.size)} are not shown`;
+  const shown = chosen.slice(0, shownRows);
+  setChildren($("#results"), shown.map((panel) => panel.article));
+  for (const panel of shown) panel.article.classList.toggle("outdated", panel.isOutdated);
+  $("#more").hidden = chosen.length === shown.length;
+  $("#more").textContent = `Show more: ${number(chosen.length - shown.length)} are not shown`;
 
   const waiting = panels.filter((panel) => panel.state === "waiting").length;
   const which = filter === null ? "all" : `these ${number(chosen.length)}`;
@@ -108,19 +112,17 @@ function draw() {
   $("#clear").textContent = `Remove ${which}`;
   drawCounts([...counts].sort(([, a], [, b]) => b - a));
   drawBanners();
+  drawnAt = performance.now();
 }
 
-/** A tag keeps its button while answers arrive, or a click that had begun would be lost. */
 function drawCounts(counts) {
-  const group = $("#summary div");
-  const buttons = new Map([...group.children].map((button) => [button.value, button]));
-  counts.forEach(([tag, count], place) => {
-    const button = buttons.get(tag) ?? element("button", { value: tag, onclick: () => toggleFilter(tag) }, element("b"), " ", tag);
+  const existing = new Map([...$("#summary div").children].map((button) => [button.value, button]));
+  const buttons = counts.map(([tag, count]) => {
+    const button = existing.get(tag) ?? element("button", { value: tag }, element("b"), " ", tag);
     $("b", button).textContent = number(count);
-    button.ariaPressed = String(tag === filter);
-    if (group.children[place] !== button) group.insertBefore(button, group.children[place]);
+    return Object.assign(button, { ariaPressed: String(tag === filter), onclick: () => toggleFilter(tag) });
   });
-  while (group.children.length > counts.length) group.lastChild.remove();
+  setChildren($("#summary div"), buttons);
 }
 
 function drawBanners() {

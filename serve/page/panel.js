@@ -17,7 +17,7 @@ export class Panel {
   #attempt; // aborted when its answer is no longer wanted
   #revealing = false;
 
-  /** `image` is `{ name, file }`, or `{ name, url }` for one that the service holds. */
+  /** `image` is `{ name, file }`, `{ name, open }` for one in a folder, or `{ name, url }` for one that the service holds. */
   constructor(image, list) {
     this.#image = image;
     this.#list = list;
@@ -43,11 +43,6 @@ export class Panel {
     return [this.answer.predictions[0].label, ...(this.answer.unfamiliar ? ["marked unfamiliar"] : [])];
   }
 
-  draw(isShown) {
-    this.article.toggleAttribute("hidden", !isShown);
-    if (isShown) this.article.classList.toggle("outdated", this.isOutdated);
-  }
-
   /** Scroll to the panel, and scroll again once it has its answer. */
   reveal() {
     this.#revealing = true;
@@ -59,11 +54,10 @@ export class Panel {
     this.#revealing = false;
   }
 
-  /** It can be put back as it was. */
-  remove() {
+  /** Free the service from its answer and its map. The panel can still be put back. */
+  cancel() {
     this.#attempt?.abort();
-    this.explorer?.show("photo"); // which frees the service from a map
-    this.article.remove();
+    this.explorer?.show("photo");
   }
 
   /** Wait for the list to call `classify`. */
@@ -89,7 +83,8 @@ export class Panel {
   }
 
   async #ask(signal) {
-    const file = (this.#image.file ??= await download(this.#image.url, signal));
+    const { open, url } = this.#image;
+    const file = (this.#image.file ??= await (url ? download(url, signal) : open()));
     await checkReadable(file);
     const { name } = await latestCheck;
     const parameters = { model: name, thumbnail: !this.isOpen, repeated: this.answer !== null && !this.isOutdated };
@@ -153,7 +148,7 @@ export class Panel {
 
 /** To `fetch`, a file that cannot be read looks like a network fault. */
 async function checkReadable(file) {
-  const firstByte = await file.slice(0, 1).arrayBuffer().catch(() => null);
+  const firstByte = await file?.slice(0, 1).arrayBuffer().catch(() => null);
   if (!firstByte) throw new FileError("This file cannot be read. It may be a folder, or have been moved.");
   if (!file.size) throw new FileError("This file is empty.");
 }
