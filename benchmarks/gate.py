@@ -39,6 +39,7 @@ WEIGHT_FAULTS: dict[str, tuple[str, Callable[[Tensor], object]]] = {
     "a lost window mask": (r"ibla\.mask", Tensor.zero_),
     "a lost cluster bias": (r"sbla\.bias_table", Tensor.zero_),
     "a late block's lost window mask": (r"LATE.*ibla\.mask", Tensor.zero_),
+    "a late block's lost cluster bias": (r"LATE.*sbla\.bias_table", Tensor.zero_),
     "a late block's lost output bias": (r"LATE.*\.proj(ect)?\.bias", Tensor.zero_),
     "one block's wrong centroids": (r"blocks\.2\..*centroids", Tensor.neg_),
     "one weight off by 0.02": (r"blocks\.3\..*(reduce|fc2)\.weight", lambda weight: weight[5, 7].add_(0.02)),

@@ -1,6 +1,7 @@
 """Which weights an export takes."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
@@ -12,6 +13,7 @@ from bplat.data.samples import Dataset
 from bplat.errors import BplatError
 from bplat.families import family_of
 from bplat.model.checkpoint import build_model, load_checkpoint, seal, serialise
+from bplat.model.config import VARIANTS
 from bplat.model.pixels import PixelModel
 from bplat.photos import bundled_crops
 from bplat.progress import note, short_list, warn
@@ -77,12 +79,16 @@ def load_tested(checkpoint: Path) -> tuple[nn.Module, Card]:
     return model, card
 
 
-def untrained(variant: str, size: int, **arguments: int) -> tuple[nn.Module, Card]:
-    """Initial weights, with centroids and BatchNorm statistics from photographs, or routing would go untested."""
+def untrained(name: str, size: int, **arguments: Any) -> tuple[nn.Module, Card]:
+    """Initial weights of a variant or a timm architecture.
+
+    Centroids and BatchNorm statistics come from photographs, or routing would go untested.
+    """
+    architecture = f"bplat_{name}" if name in VARIANTS else name
     card = Card(
-        name=f"bplat-{variant}-untrained",
-        architecture=f"bplat_{variant}",
-        arguments=family_of(f"bplat_{variant}").arguments_for(size, arguments),
+        name=f"{architecture.replace('bplat_', 'bplat-')}-untrained",
+        architecture=architecture,
+        arguments=family_of(architecture).arguments_for(size, arguments),
         size=size,
         resize="squash",
         mean=list(IMAGENET_DEFAULT_MEAN),

@@ -50,12 +50,21 @@ def open_unchecked(artifact: Artifact, name: str, options: BackendOptions) -> Ba
 
 
 def open_checked(artifact: Artifact, name: str, options: BackendOptions, notes: list[str]) -> Backend:
-    """A backend that has passed the self-test. If only its plain path does, `notes` gets a line that says so."""
+    """A backend that has passed the self-test. If only a slower path does, `notes` gets a line that says so."""
     try:
         return _self_tested(open_unchecked(artifact, name, options), artifact)
     except OptimisationError as error:
         line = f"running without {error.optimisation}: {error}"
-    backend = _self_tested(open_unchecked(artifact, name, replace(options, optimise=False)), artifact)
+    plain, export = replace(options, optimise=False), artifact.card.export
+    try:
+        backend = _self_tested(open_unchecked(artifact, name, plain), artifact)
+    except SelfTestError as error:
+        if not (name == "onnxruntime" and export and export.precision == "fp16"):
+            raise
+        from bplat.runtime.widening import widened
+
+        line = f"computing in fp32: {error}"  # on a GPU, that is still far quicker than a CPU
+        backend = _self_tested(open_unchecked(widened(artifact), name, plain), artifact)
     notes.append(line)
     return backend
 

@@ -8,7 +8,7 @@ within a few times that. The noise never comes from the run under test, whose fa
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +16,14 @@ from numpy.typing import NDArray
 from bplat.card import Precision, Tolerance
 from bplat.runtime.backend import Logits, Outputs, Pixels
 
-# The jitter's deviation, as a share of each weight. It is a few times one rounding, since a sum gathers many.
-JITTER: dict[Precision, float] = {"fp32": 2**-21, "fp16": 2**-10, "int8": 2**-5}
+Arithmetic = Precision | Literal["fp16 weights"]  # the last is an fp16 graph that is computed in fp32
+
+# The jitter's deviation, as a share of each weight. Where sums are rounded too, it is a few times one rounding.
+JITTER: dict[Arithmetic, float] = {"fp32": 2**-22, "fp16 weights": 2**-12.5, "fp16": 2**-11, "int8": 2**-6}
 TRIALS, IMAGES_A_TRIAL = 4, 6
-HEADROOM = 2  # the median image's bound, over the mean noise
+# The median image's bound allows for rounding this many times the jitter. With the picks pinned, the error grows in
+# proportion. With them free, the number of moved picks does, and the error grows as its square root.
+HEADROOM = 4
 WORST_OVER_MEDIAN = 3, 10  # the worst image's bound lies between these multiples of the median's
 # However noisy the model, no bound passes these shares of the logits' range, or of an embedding's length.
 WIDEST, WIDEST_FOR_FLOATS = 0.15, 0.05  # the first is for int8, and for picks that are free to move
@@ -62,26 +66,26 @@ class Reference(Protocol):
 
 @dataclass(frozen=True)
 class Expectation:
-    """A reference's answers for some images, and how far a sound run in one precision may lie from them."""
+    """A reference's answers for some images, and how far a sound run in one arithmetic may lie from them."""
 
     reference: Reference
     images: Pixels
     answers: Answers
-    precision: Precision
+    arithmetic: Arithmetic
 
     @cached_property
     def pinned(self) -> Tolerance:
         """For a run whose picks the reference has replayed, and for a model that has none."""
-        return self._tolerance(self._pinned_trials, picks_move=False)
+        return self._tolerance(self._pinned_trials, HEADROOM, picks_move=False)
 
     @cached_property
     def free(self) -> Tolerance:
         """For a run that makes its own picks. Rounding then moves a pick, and that moves others in later blocks."""
         if self.answers.picks is None:
             return self.pinned
-        # fp32 moves a pick in few images, so its median image has moved none.
-        trials = self._pinned_trials if self.precision == "fp32" else self._trials(pin=False)
-        return self._tolerance(trials, picks_move=True)
+        if self.arithmetic == "fp32":  # it moves a pick in few images, so its median image has moved none
+            return self._tolerance(self._pinned_trials, HEADROOM, picks_move=True)
+        return self._tolerance(self._trials(pin=False), HEADROOM**0.5, picks_move=True)
 
     @cached_property
     def shortfall(self) -> float:
@@ -99,20 +103,20 @@ class Expectation:
         count = TRIALS * IMAGES_A_TRIAL
         rows = (np.arange(count) * len(self.images) // count).reshape(IMAGES_A_TRIAL, TRIALS).T
         moved = [
-            self.reference.jittered(JITTER[self.precision], seed).run(
+            self.reference.jittered(JITTER[self.arithmetic], seed).run(
                 self.images[chosen], self.answers[chosen].picks if pin else None
             )
             for seed, chosen in enumerate(rows)
         ]
         return Answers.join(moved), self.answers[rows.ravel()]
 
-    def _tolerance(self, trials: tuple[Answers, Answers], picks_move: bool) -> Tolerance:
+    def _tolerance(self, trials: tuple[Answers, Answers], headroom: float, picks_move: bool) -> Tolerance:
         outputs, (moved, original) = self.answers.outputs, trials
         scale = np.array([spread(outputs.logits), 1])
         noise = distances(moved.outputs, original.outputs).mean(0)
-        noise = np.maximum(noise, JITTER[self.precision] * scale)  # the outputs themselves are rounded too
-        widest = WIDEST if picks_move or self.precision == "int8" else WIDEST_FOR_FLOATS
-        median = np.minimum(HEADROOM * noise, widest * scale)
+        noise = np.maximum(noise, JITTER[self.arithmetic] * scale)  # the outputs themselves are rounded too
+        widest = WIDEST if picks_move or self.arithmetic == "int8" else WIDEST_FOR_FLOATS
+        median = np.minimum(headroom * noise, widest * scale)
 
         # A moved pick can take one image far beyond the noise, but not halfway to another image's answer.
         apart = np.median(distances(outputs[np.roll(np.arange(len(self.images)), 1)], outputs), axis=0)

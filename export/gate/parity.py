@@ -24,6 +24,7 @@ from bplat.runtime.eager import EagerReference
 from bplat.runtime.onnxruntime.cpu import CpuSession
 from bplat.runtime.selftest import SEEDS, SelfTestError, make_self_test, run_self_test
 from bplat.runtime.tolerance import Expectation, Reference, spread
+from bplat.runtime.widening import widened
 
 NOT_COMPARED = ("export", "self_test")  # a checkpoint has none of the first, and has passed the second
 RECHECK_HEADROOM = 4  # another processor measures another noise
@@ -136,19 +137,24 @@ class ParityGate:
     def _check_reduced(self, report: Report, artifact: Artifact, backend: Backend) -> None:
         precision, photographs, flat = backend.precision, self.images.photographs, self._sampled // 4
         sample = Expectation(self.reference, self._sample.images[flat:], self._sample.answers[flat:], precision)
-        check_levels(report, precision, backend, sample, self._sampled // 2)
         report.checks.append(_check_finite(precision, backend, self._sample.images[:flat]))
+        count = max(FEWEST_SAMPLED, self._sampled // 4)
+        if precision == "fp16" and artifact.kind == "onnx":  # with little noise, a faint fault in the file shows
+            session = CpuSession(widened(artifact), BackendOptions("cpu", self.threads))
+            check_levels(report, "fp16 weights", session, replace(sample, arithmetic="fp16 weights"), count)
         if precision == "fp16" and backend.device == "cpu":  # which shows only a part of a GPU's error
             rounded, name = rounding_session(artifact, self.threads), "fp16 with a GPU's rounding"
             report.checks.append(_check_self_test(f"{name}: the card's self-test", rounded, artifact.card))
             report.checks.append(_check_finite(name, rounded, self._sample.images[: min(flat, 4)]))
-            check_levels(report, name, rounded, sample, max(FEWEST_SAMPLED, self._sampled // 4))
+            check_levels(report, name, rounded, sample, count)
+        else:
+            check_levels(report, precision, backend, sample, 2 * count)
 
         found, expected = (answers_of(session, photographs).outputs for session in (backend, self.fp32_session))
         report.checks += compare(f"{precision}, all images", found, expected, sample.free, worst=False)
         self._describe(report, backend, str(len(photographs)), found.logits, expected.logits)
         # Two classes nearly tie if even fp16's rounding can swap them.
-        tie, _ = (sample if precision == "fp16" else replace(sample, precision="fp16")).free.median
+        tie, _ = (sample if precision == "fp16" else replace(sample, arithmetic="fp16")).free.median
         labels, classes = self.images.labels, self.card.classes
         is_resolved = check_accuracy(report, found.logits, expected.logits, labels, classes, self.max_drop)
         check_agreement(report, found.logits, expected.logits, tie, precision, precision == "fp16" or not is_resolved)

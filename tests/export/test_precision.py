@@ -74,7 +74,7 @@ def test_the_bundled_model_passes_in_fp16_also_when_it_really_rounds(bundled):
     assert not report.failures, str(report)
     values = {check.name: check.value for check in report.checks}
     error = "pinned: median error of the embeddings"
-    assert values[f"fp16 with a GPU's rounding, {error}"] > values[f"fp16, {error}"]
+    assert values[f"fp16 with a GPU's rounding, {error}"] > values[f"fp16 weights, {error}"]
 
 
 def test_an_fp16_file_that_only_a_gpu_would_get_wrong_is_refused_with_the_cause():

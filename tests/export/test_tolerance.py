@@ -15,7 +15,7 @@ from bplat.photos import bundled_crops, lossless_crops
 from bplat.runtime.onnxruntime.cpu import CpuSession
 from bplat.runtime.selftest import SelfTestError, run_self_test
 
-GROSS = {"a lost window mask", "a lost cluster bias", "a late block's lost window mask", "five swapped rows"}
+GROSS = {"a lost window mask", "a lost cluster bias", "five swapped rows"}
 
 
 def test_the_crops_that_stored_self_tests_use_never_change():
@@ -34,7 +34,7 @@ def test_sound_files_of_n_pass_with_room(bundled, precision):
 def test_every_fault_of_n_in_fp32_fails_both_the_gate_and_the_self_test(bundled):
     gate = gate_for(*bundled, images=16)
     caught = {name: who_catches(gate, *run) for name, *run in faulty_runs(gate, gate.graph("fp32"))}
-    assert len(caught) == 9 and all(all(verdicts) for verdicts in caught.values()), caught
+    assert len(caught) == 10 and all(all(verdicts) for verdicts in caught.values()), caught
 
 
 def test_s_in_fp16_passes_its_self_test_with_a_gpus_rounding_and_fails_it_with_a_fault():

@@ -85,6 +85,25 @@ def test_if_cuda_graphs_fail_it_runs_without_them_and_says_so(null_gpu, cause):
     null_gpu.call(it_runs_without_graphs, cause)
 
 
+def it_computes_in_fp32():
+    attempts = []
+
+    def wrong_in_fp16(backend, card):
+        attempts.append(backend.device)
+        if len(attempts) < 3:  # with CUDA graphs, and without
+            raise SelfTestError("wrong")
+
+    model = load("m.onnx", self_test=wrong_in_fp16, device="auto")
+    assert attempts == ["cuda:0"] * 3 and model.notes[0] == "computing in fp32: wrong"
+
+
+def test_an_fp16_graph_that_fails_on_the_gpu_is_tried_there_in_fp32_before_the_cpu(null_gpu, bundled):
+    from bplat.export.exporter import to_graph
+
+    Path("m.onnx").write_bytes(to_graph(*bundled, "fp16").content)
+    null_gpu.call(it_computes_in_fp32)
+
+
 def lack_of_memory_is_told_from_a_fault():
     model = load()
     set_status("cudaMalloc", OUT_OF_MEMORY)
