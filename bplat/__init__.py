@@ -1,4 +1,4 @@
-"""BPLAT: train, export with static shapes, prove parity, serve."""
+"""BPLAT: train or import, export with static shapes, prove parity, serve."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -9,10 +9,11 @@ if TYPE_CHECKING:
     from bplat.classifier import Classifier
     from bplat.evaluation import evaluate
     from bplat.export.api import export_onnx
+    from bplat.importing.api import import_model
     from bplat.runtime.predictions import Prediction
     from bplat.training.api import train
 
-__all__ = ["BplatError", "Classifier", "Prediction", "evaluate", "export_onnx", "train"]
+__all__ = ["BplatError", "Classifier", "Prediction", "evaluate", "export_onnx", "import_model", "train"]
 __version__ = "0.4.0"
 
 # Each is imported at its first use, so that `import bplat` waits for neither torch nor NumPy.
@@ -21,6 +22,7 @@ _MODULES = {
     "Prediction": "bplat.runtime.predictions",
     "evaluate": "bplat.evaluation",
     "export_onnx": "bplat.export.api",
+    "import_model": "bplat.importing.api",
     "train": "bplat.training.api",
 }
 

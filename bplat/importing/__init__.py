@@ -1,0 +1,1 @@
+"""`bplat import`: a network, its classes and its preprocessing become a card."""

@@ -1,0 +1,209 @@
+"""Importing, for the command and for Python callers."""
+
+import gc
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+from torch import nn
+
+from bplat.card import Card, Interpolation, Precision, Resize
+from bplat.data.reading import Reading
+from bplat.data.sources import open_dataset
+from bplat.errors import BplatError, first_line
+from bplat.evaluation import evaluate
+from bplat.export.api import export_checked
+from bplat.export.gate.checks import Report
+from bplat.files import IMPORTED, ONNX, check_output, replacing
+from bplat.importing import proof
+from bplat.importing.conversion import convert
+from bplat.importing.preprocessing import Numbers, Pipeline, Preprocessing, measure, parse_number, parse_numbers
+from bplat.importing.sources import Source, imagenet_classes, open_source
+from bplat.importing.weights import Weights
+from bplat.machine import release_freed_memory, usable_cores
+from bplat.model.checkpoint import serialise
+from bplat.progress import printable
+from bplat.runtime.torch_backend import torch_threads
+from bplat.training.recipe import _parse_setting as parse_setting
+
+AnyPath = str | PathLike[str]
+Taken = dict[str, tuple[Any, str]]  # each setting's value, and where it came from
+
+FLAGS = "the flags"
+MEASURED_IMAGES = 24  # of which about one in four tells how a crop is rounded
+GATE_IMAGES = 32  # for fp32, on top of the proof's
+
+
+@dataclass
+class ImportReport:
+    """What was taken from where, and what was checked."""
+
+    taken: Taken
+    checks: Report
+    top1: float | None
+
+    def to_dict(self) -> dict[str, Any]:
+        taken = {name: {"value": value, "from": origin} for name, (value, origin) in self.taken.items()}
+        return {"taken": taken, "top1": self.top1} | self.checks.to_dict()
+
+    def __str__(self) -> str:
+        rows = [f"{name:<14}{_in_words(value):<34}  from {origin}" for name, (value, origin) in self.taken.items()]
+        return "\n".join([*map(printable, rows), str(self.checks)])
+
+
+def import_model(
+    source: AnyPath | nn.Module,
+    out: AnyPath,
+    *,
+    transform: Pipeline | None = None,
+    arch: str | None = None,
+    set: Mapping[str, Any] | Sequence[str] = (),
+    classes: AnyPath | Sequence[str] | None = None,
+    img_size: int | None = None,
+    resize: Resize | None = None,
+    crop_pct: float | str | None = None,
+    interpolation: Interpolation | None = None,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
+    bgr: bool = False,
+    data: AnyPath | None = None,
+    precision: Precision = "fp32",
+    threads: int | None = None,
+    on_report: Callable[[ImportReport], object] | None = None,
+    **reading: Any,
+) -> Path:
+    """Do what `bplat import` does, and return the file's path. If a check fails, raise and write nothing.
+
+    `transform` is the source's own preprocessing, from a PIL image to the network's input. `on_report` gets the report
+    either way: pass `print` to see it. The other keywords are the command's flags.
+    """
+    out, threads = Path(out), threads or usable_cores()
+    as_checkpoint = _check_target(out, source, precision, data)
+    colours = parse_numbers("--mean", mean), parse_numbers("--std", std)
+    flags = Preprocessing(img_size, resize, parse_number("--crop-pct", crop_pct), interpolation, *colours, bgr or None)
+    names = _read_classes(classes)
+    splits = open_dataset(Path(data), Reading(**reading), need_train=False).splits if data else {}
+    samples = [sample for split in splits.values() for sample in split]
+    photographs = [*proof.bundled_photographs(), *proof.ordinary_photographs(samples)]
+
+    with torch_threads(threads), torch.random.fork_rng(devices=[]), replacing(out) as scratch:
+        opened = open_source(source, arch, _arguments(set), img_size, as_checkpoint)
+        if as_checkpoint and not isinstance(opened.network, Weights):
+            raise BplatError("only a network that timm builds can be a checkpoint: write this one to FILE.onnx")
+        preprocessing, card, taken = _settle(out.stem, opened, flags, names, transform, photographs)
+        converted, pipeline = convert(opened, card, preprocessing, threads), transform or opened.pipeline
+        checks = proof.prove(converted, opened.channels, preprocessing, pipeline, photographs)
+        model, card, top1 = converted.model, converted.card, None
+        del opened, converted  # the gate needs their memory
+        gc.collect()
+        release_freed_memory()
+
+        if as_checkpoint and isinstance(model, nn.Module):
+            scratch.write_bytes(serialise(model, card))
+        elif not checks.failures:
+            images = GATE_IMAGES if precision == "fp32" else None
+            gate = export_checked(
+                model, card, scratch, precision=precision, data=data, images=images, threads=threads, **reading
+            )
+            checks = Report(checks.checks + gate.checks, checks.notes + gate.notes, gate.advice)
+
+        # Images of other classes can still calibrate int8, and take part in the proof.
+        if unknown := sorted({sample.label for sample in samples}.difference(card.classes)):
+            checks.notes.append(printable(f"no accuracy, since the model has no class {unknown[0]!r}"))
+        elif data and not checks.failures:
+            score = evaluate(scratch, data, device="cpu", threads=threads, **reading)
+            top1, advice = score.top1, "if it used to do better, check the flags and the classes' order"
+            checks.notes.append(f"top-1 {top1:.1%} on {score.images:,} images: {advice}")
+        if pipeline is None and top1 is None:
+            checks.notes.append("nothing has checked the flags or the classes' order: pass --data with labelled images")
+        if on_report:
+            on_report(ImportReport(taken, checks, top1))
+        if checks.failures:
+            raise BplatError(f"{out} was not written, since it failed: {checks.cause}")
+    return out
+
+
+def _check_target(out: Path, source: AnyPath | nn.Module, precision: Precision, data: AnyPath | None) -> bool:
+    """Returns whether `out` is a checkpoint."""
+    if out.suffix not in (".onnx", ".safetensors"):
+        raise BplatError(f"--out must end in .onnx or .safetensors, not {out.name!r}")
+    as_checkpoint = out.suffix == ".safetensors"
+    if precision not in get_args(Precision):
+        raise BplatError(f"unknown precision {precision!r}: use fp32, fp16 or int8")
+    if as_checkpoint and precision != "fp32":
+        raise BplatError(f"a checkpoint is fp32: for {precision}, write FILE.onnx")
+    if precision == "int8" and data is None:
+        raise BplatError("int8 calibrates on training images: pass --data")
+    check_output(out, IMPORTED if as_checkpoint else ONNX, None if isinstance(source, nn.Module) else source)
+    return as_checkpoint
+
+
+def _arguments(settings: Mapping[str, Any] | Sequence[str]) -> dict[str, Any]:
+    arguments = {}
+    for key, value in settings.items() if isinstance(settings, Mapping) else map(parse_setting, settings):
+        if not key.startswith("model."):
+            raise BplatError(f"--set takes model.NAME=VALUE, not {key}")
+        arguments[key.removeprefix("model.")] = value
+    return arguments
+
+
+def _read_classes(classes: AnyPath | Sequence[str] | None) -> list[str] | None:
+    if classes is None or not isinstance(classes, str | PathLike):
+        return None if classes is None else [str(name) for name in classes]
+    if str(classes) == "imagenet":
+        return imagenet_classes()
+    try:
+        names = [line.strip() for line in Path(classes).read_text("utf-8-sig").rstrip().split("\n")]
+    except (UnicodeDecodeError, OSError) as error:
+        raise BplatError(f"cannot read {classes} as UTF-8 text, with a name a line: {first_line(error)}") from error
+    if "" in names:
+        raise BplatError(f"line {names.index('') + 1} of {classes} is blank, and each line must name a class")
+    if names[0].startswith(("{", "[")):
+        raise BplatError(f"{classes} is JSON: write one name a line, in the order of the network's outputs")
+    return names
+
+
+def _settle(
+    name: str,
+    source: Source,
+    flags: Preprocessing,
+    classes: list[str] | None,
+    transform: Pipeline | None,
+    photographs: list[bytes],
+) -> tuple[Preprocessing, Card, Taken]:
+    """Each setting from the last of these that states it: the source, its pipeline, and the flags."""
+    layers = [(source.preprocessing, source.origin)]
+    pipeline = transform or (source.pipeline if source.preprocessing.missing_flags() else None)
+    if pipeline:
+        images = [proof.decode_plainly(file) for file in photographs[:MEASURED_IMAGES]]
+        layers.append((measure(pipeline, images), "the transform" if transform else "its image processor"))
+    taken: Taken = {}
+    for layer, origin in [*layers, (flags, FLAGS)]:
+        if layer.resize and layer.resize != taken.get("resize", [layer.resize])[0]:
+            taken.pop("crop_pct", None)  # it was meant for another mode
+        taken |= {setting: (value, origin) for setting, value in layer.stated().items()}
+    preprocessing = Preprocessing(**{setting: value for setting, (value, _) in taken.items()})
+
+    classes, origin = (source.classes, source.origin) if classes is None else (classes, FLAGS)
+    if missing := ["--classes"] * (classes is None) + preprocessing.missing_flags():
+        raise BplatError(f"the source does not state these, and bplat never guesses them: {', '.join(missing)}")
+    assert classes is not None and preprocessing.mean and preprocessing.std
+    if len(classes) < 2:
+        raise BplatError("a classifier needs at least two classes, each with an output of its own")
+    try:
+        geometry = preprocessing.geometry()
+        card = Card(name, "onnx", {}, geometry.size, "squash", preprocessing.mean, preprocessing.std, classes, True)
+    except ValueError as error:
+        raise BplatError(f"bplat cannot preprocess as this model needs: {error}") from error
+    return preprocessing, card.with_geometry(geometry), {"classes": (classes, origin)} | taken
+
+
+def _in_words(value: object) -> str:
+    if isinstance(value, list) and isinstance(value[0], str):
+        return f"{len(value)}: {value[0][:12]} ... {value[-1][:12]}"
+    if isinstance(value, list):
+        return ",".join(f"{number:.4g}" for number in value)
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
