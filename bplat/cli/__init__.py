@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from bplat import __version__
-from bplat.cli import audit, bench, classify, data, engine, evaluate, explain, export, serve, train
+from bplat.cli import audit, bench, classify, data, engine, evaluate, explain, export, importing, serve, train
 from bplat.cli.help import Command, Group
 from bplat.errors import BplatError
 from bplat.progress import printable
@@ -31,6 +31,7 @@ app.command(cls=Command)(classify.classify)
 app.command(cls=Command)(data.data)
 app.command(cls=Command)(audit.audit)
 app.command(cls=Command)(train.train)
+app.command("import", cls=Command)(importing.import_)
 app.command("eval", cls=Command)(evaluate.evaluate)
 app.command(cls=Command)(export.export)
 app.command(cls=Command)(engine.engine)
