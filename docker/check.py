@@ -1,126 +1,137 @@
 #!/usr/bin/env python3
-"""Build the images, and take each through a container's life: start, health check, a photograph, SIGTERM.
+"""Build the images, and start them as Docker and each platform would: probes, a photograph, SIGTERM.
 
-It uses Docker, or buildah where no Docker engine runs. Without a GPU, the GPU image must stop and say why.
+A container gets no network, and is called from inside. Without a GPU, the GPU image must stop and say why.
 """
 
 import argparse
+import base64
 import json
-import os
 import shutil
-import signal
-import socket
 import subprocess
 import sys
+import tempfile
 import time
-import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-PHOTOGRAPH = ROOT / "export/photos/chelsea.jpg"
+PHOTOGRAPH = (ROOT / "export/photos/chelsea.jpg").read_bytes()
+INSTANCES = json.dumps({"instances": [{"b64": base64.b64encode(PHOTOGRAPH).decode()}]}).encode()
 START_SECONDS = 900  # a GPU's first start builds an engine
+STOP_SECONDS = 30  # what SageMaker allows
+
+# Programs for the image's own Python.
+HAS_RESIZER = "import importlib.util as util; assert util.find_spec('bplat.images.bicubic')"
+CALL = "import sys, urllib.request as r; print(r.urlopen(sys.argv[1], sys.stdin.buffer.read() or None).read().decode())"
+GRPC_IS_READY = """
+import grpc, sys
+assert grpc.insecure_channel(sys.argv[1]).unary_unary("/grpc.health.v1.Health/Check")(b"") == bytes([8, 1])
+"""
 
 
-def output(*command: str) -> str:
-    return subprocess.check_output(command, text=True).strip()
+@dataclass(frozen=True)
+class Platform:
+    flags: str  # of docker run
+    folder: str  # where the model is mounted
+    address: str  # 127.0.0.2 is answered only by a server that listens on every address
+    health: str
+    predict: str
+    body: bytes = PHOTOGRAPH
+    grpc: str | None = None
 
 
-def succeeds(*command: str) -> bool:
-    return bool(shutil.which(command[0])) and subprocess.run(command, capture_output=True).returncode == 0
+LOCKED = "--read-only --tmpfs=/tmp --cap-drop=ALL"  # as in compose.yaml
+IPV6_OFF = "--sysctl=net.ipv6.conf.all.disable_ipv6="
+NAMED = "-e BPLAT_MODEL=/models"
+VERTEX = "/v1/endpoints/1/deployedModels/2"
+PLATFORMS = {
+    "Docker": Platform(f"{LOCKED} {NAMED} {IPV6_OFF}1", "/models", "127.0.0.2:8000", "/v2/health/ready", "/classify"),
+    "SageMaker": Platform("--user=0", "/opt/ml/model", "127.0.0.2:8080", "/ping", "/invocations"),
+    "Vertex AI": Platform(
+        f"{NAMED} -e AIP_HTTP_PORT=7080 -e AIP_STORAGE_URI= -e AIP_HEALTH_ROUTE={VERTEX}"
+        f" -e AIP_PREDICT_ROUTE={VERTEX}:predict",
+        "/models",
+        "127.0.0.2:7080",
+        VERTEX,
+        f"{VERTEX}:predict",
+        INSTANCES,
+    ),
+    "KServe, by IPv6": Platform(
+        f"{LOCKED} {IPV6_OFF}0 --user=1000 -e STORAGE_URI=/mnt/models -e PORT=8080 -e BPLAT_NAME=mine",
+        "/mnt/models",
+        "[::1]:8080",
+        "/v1/models/mine",
+        "/v1/models/mine:predict",
+        INSTANCES,
+        grpc="[::1]:8081",
+    ),
+    "Hugging Face": Platform("", "/repository", "127.0.0.2:8000", "/ping", "/classify"),
+}
 
 
-class Docker:
-    """A container with the restrictions that compose.yaml gives it."""
-
-    build = ("docker", "build")
-
-    def __init__(self, image: str, model: Path, port: int, gpu: bool) -> None:
-        flags = ["--read-only", "--tmpfs=/tmp", "--cap-drop=ALL", f"--publish=127.0.0.1:{port}:8000"]
-        flags += [f"--volume={model.parent}:/models:ro", f"--env=BPLAT_MODEL=/models/{model.name}"]
-        self.id = output("docker", "create", *flags, *["--gpus=all"] * gpu, image)
-        self.process = subprocess.Popen(["docker", "start", "--attach", self.id], stderr=subprocess.PIPE, text=True)
-        self.size = int(output("docker", "image", "inspect", "--format={{.Size}}", image))
-
-    def run(self, *command: str) -> str:
-        return output("docker", "exec", self.id, *command)
-
-    def is_healthy(self) -> bool:
-        return output("docker", "inspect", "--format={{with .State.Health}}{{.Status}}{{end}}", self.id) == "healthy"
-
-    def terminate(self) -> None:
-        output("docker", "kill", "--signal=TERM", self.id)
-
-    def remove(self) -> None:
-        output("docker", "rm", "--force", "--volumes", self.id)
+def docker(*arguments: str, given: bytes = b"", check: bool = True) -> subprocess.CompletedProcess[bytes]:
+    done = subprocess.run(["docker", *arguments], input=given, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    if check and done.returncode:
+        sys.exit(f"docker {arguments[0]} failed:\n{done.stdout.decode()}")
+    return done
 
 
-class Buildah:
-    """It runs the image's own commands as the image's user, but on the host's network and with no GPU."""
-
-    build = ("buildah", "bud", "--format=docker")
-
-    def __init__(self, image: str, model: Path, port: int, gpu: bool) -> None:
-        self.id = output("buildah", "from", "--pull-never", image)
-        self._config = json.loads(output("buildah", "inspect", "--type=image", image))["Docker"]["config"]
-        variables = ["BPLAT_HOST=127.0.0.1", f"BPLAT_PORT={port}", f"BPLAT_MODEL=/models/{model.name}"]
-        flags = ["--network=host", f"--volume={model.parent}:/models:ro", *(f"--env={pair}" for pair in variables)]
-        self._run = ["buildah", "run", *flags, self.id, "--"]
-        kilobytes = output("du", "--summarize", "--apparent-size", output("buildah", "mount", self.id)).split()[0]
-        self.size = 1024 * int(kilobytes)
-        command = self._config["Entrypoint"] + self._config["Cmd"]
-        self.process = subprocess.Popen([*self._run, *command], stderr=subprocess.PIPE, text=True)
-
-    def run(self, *command: str) -> str:
-        return output(*self._run, *command)
-
-    def is_healthy(self) -> bool:
-        return succeeds(*self._run, *self._config["Healthcheck"]["Test"][1:])
-
-    def terminate(self) -> None:
-        """buildah answers SIGTERM by killing the container, so the signal goes to the container's first process."""
-        process = Path("/proc", str(self.process.pid))
-        while (process / "comm").read_text().strip() != self._config["Entrypoint"][0]:
-            (child,) = (pid for children in process.glob("task/*/children") for pid in children.read_text().split())
-            process = Path("/proc", child)
-        os.kill(int(process.name), signal.SIGTERM)
-
-    def remove(self) -> None:
-        self.process.terminate()
-        output("buildah", "rm", self.id)
+def output(*arguments: str, given: bytes = b"") -> str:
+    return docker(*arguments, given=given).stdout.decode().strip()
 
 
-def classify(port: int) -> dict[str, Any]:
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://127.0.0.1:{port}/classify?top_k=2", PHOTOGRAPH.read_bytes(), timeout=60) as reply:
-        return json.load(reply)
+@contextmanager
+def running(image: str, flags: list[str]) -> Iterator[str]:
+    container = output("run", "--detach", "--network=none", *flags, image, "serve").splitlines()[-1]
+    try:
+        yield container
+    finally:
+        docker("rm", "--force", "--volumes", container)
 
 
-def check_service(container: Docker | Buildah, port: int) -> None:
+def check_service(container: str, platform: Platform) -> str:
+    """Returns the answer to the photograph."""
+    python, url = ("exec", "--interactive", container, "python", "-c"), f"http://{platform.address}"
     deadline = time.monotonic() + START_SECONDS
-    while not container.is_healthy():
-        if container.process.poll() is not None:
-            sys.exit(f"the container stopped before it was healthy:\n{container.process.communicate()[1]}")
-        if time.monotonic() > deadline:
-            sys.exit(f"the container was not healthy after {START_SECONDS} s")
-        time.sleep(2)
-    user = container.run("id", "-u")
-    if user == "0":
-        sys.exit("the container runs as root")
-    print(f"healthy, as user {user}; {PHOTOGRAPH.name} gets {json.dumps(classify(port))}")
-    container.terminate()
-    log = container.process.communicate(timeout=90)[1]
-    print(log, end="")
-    if container.process.returncode:
-        sys.exit(f"after SIGTERM the container exited with {container.process.returncode}")
-    print("after SIGTERM it exited with 0")
+    while docker(*python, CALL, url + platform.health, check=False).returncode:
+        if output("inspect", "--format={{.State.Running}}", container) != "true" or time.monotonic() > deadline:
+            sys.exit(f"the container did not become ready:\n{output('logs', container)}")
+        time.sleep(1)
+    answer = output(*python, CALL, url + platform.predict, given=platform.body)
+    if platform.grpc:
+        docker(*python, GRPC_IS_READY, platform.grpc)
+    _, *health_check = json.loads(output("inspect", "--format={{json .Config.Healthcheck.Test}}", container))
+    docker("exec", container, *health_check)
+
+    docker("stop", "-t", str(STOP_SECONDS), container)
+    status, log = output("wait", container), output("logs", container)
+    if '"label"' not in answer or "using the bundled" in log or status != "0":
+        sys.exit(f"it should answer with the mounted model and exit 0, and gave {answer} and {status}:\n{log}")
+    return answer
 
 
-def check_refusal(container: Docker | Buildah) -> None:
-    log = container.process.communicate(timeout=300)[1]
-    if not container.process.returncode or "NVIDIA driver" not in log:
-        sys.exit(f"without a GPU, the container should stop and name the driver, but it said:\n{log}")
-    print(f"there is no GPU here, and it stopped as it should: {log.strip()}")
+def check_refusal(image: str, flags: list[str], cause: str) -> None:
+    with running(image, flags) as container:
+        status = subprocess.check_output(["docker", "wait", container], timeout=START_SECONDS)
+        log = output("logs", container)
+    if not int(status) or cause not in log:
+        sys.exit(f"the container should stop and say {cause!r}, but it said:\n{log}")
+    print(f"  stops as it should: {log}")
+
+
+def check_image(image: str, model: Path, device_flags: list[str]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o755)
+        check_refusal(image, [*device_flags, f"--volume={folder}:/opt/ml/model:ro"], "holds no model")
+        check_refusal(image, [*device_flags, "--env=AIP_STORAGE_URI=gs://bucket/model"], "no remote storage")
+        Path(shutil.copy(model, folder)).chmod(0o644)
+        for name, platform in PLATFORMS.items():
+            flags = [*device_flags, *platform.flags.split(), f"--volume={folder}:{platform.folder}:ro"]
+            with running(image, flags) as container:
+                print(f"  {name}: {check_service(container, platform)[:160]}")
 
 
 def main() -> None:
@@ -128,31 +139,27 @@ def main() -> None:
     parser.add_argument("--image", choices=["cpu", "gpu"], action="append", help="default: both")
     parser.add_argument("--model", type=Path, default=ROOT / "bplat/pretrained/bplat-n-cifar10.onnx")
     parser.add_argument("--build-arg", action="append", default=[], help="such as TENSORRT=tensorrt-rtx or BASE=...")
+    parser.add_argument("--network", default="default", help="of the build, such as host")
     parser.add_argument("--no-build", action="store_true", help="check the images that are already built")
     options = parser.parse_args()
     if not options.model.is_file():
         sys.exit(f"no such model file: {options.model}")
-    tool = Docker if succeeds("docker", "info") else Buildah
-    if tool is Buildah and not shutil.which("buildah"):
-        sys.exit("this needs a running Docker engine, or buildah")
-    has_gpu = tool is Docker and succeeds("nvidia-smi", "-L")
+    if not shutil.which("docker"):
+        sys.exit("this needs Docker")
+    has_gpu = shutil.which("nvidia-smi") and not subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode
 
     for kind in options.image or ["cpu", "gpu"]:
-        image, arguments = f"bplat:{kind}", [f"--build-arg={pair}" for pair in options.build_arg]
-        build = [*tool.build, *arguments, f"--file=docker/{kind}.Dockerfile", f"--tag={image}", "."]
+        image = f"bplat:{kind}"
+        flags = [f"--network={options.network}", *(f"--build-arg={pair}" for pair in options.build_arg)]
+        build = ["docker", "build", *flags, f"--file=docker/{kind}.Dockerfile", f"--tag={image}", "."]
         if not options.no_build and subprocess.run(build, cwd=ROOT).returncode:
             sys.exit(f"{image} did not build")
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        container = tool(image, options.model.resolve(), port, gpu=kind == "gpu" and has_gpu)
-        try:
-            print(f"{image}: {container.size / 1e6:.0f} MB")
-            if kind == "cpu" or has_gpu:
-                check_service(container, port)
-            else:
-                check_refusal(container)
-        finally:
-            container.remove()
+        print(f"{image}: {int(output('image', 'inspect', '--format={{.Size}}', image)) / 1e6:.0f} MB")
+        docker("run", "--rm", "--network=none", "--entrypoint=python", image, "-c", HAS_RESIZER)
+        if kind == "gpu" and not has_gpu:
+            check_refusal(image, [], "NVIDIA driver")
+        else:
+            check_image(image, options.model, ["--gpus=all"] if kind == "gpu" else [])
 
 
 if __name__ == "__main__":
