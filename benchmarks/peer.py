@@ -152,7 +152,11 @@ def run_triton(port: int) -> None:
         (model / "config.pbtxt").write_text(TRITON_CONFIG)
         options = [f"--model-repository={repository}", f"--backend-directory={triton / 'backends'}"]
         options += ["--http-address=127.0.0.1", f"--http-port={port}", f"--http-thread-count={WORKERS}"]
-        options += [f"--allow-{other}=false" for other in ("grpc", "metrics", "sagemaker", "vertex-ai")]
+        options += [f"--allow-{other}=false" for other in ("metrics", "sagemaker", "vertex-ai")]
+        if sys.argv[1] == "--grpc-port":
+            options += ["--grpc-address=127.0.0.1", f"--grpc-port={sys.argv[2]}"]
+        else:
+            options += ["--allow-grpc=false"]
         options += ["--disable-auto-complete-config"]
         with subprocess.Popen([triton / "bin/tritonserver", *options], env=os.environ | this_python) as server:
             signal.signal(signal.SIGTERM, lambda *_: server.terminate())

@@ -1,4 +1,4 @@
-"""Servers on loopback, and wrk to load them."""
+"""Servers on loopback, and wrk or h2load to load them."""
 
 import io
 import os
@@ -15,14 +15,17 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import grpc
 import httpx
 import numpy as np
 from PIL import Image
+from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 ON_CPU = ["--backend", "onnxruntime", "--device", "cpu"]
 BPLAT = [sys.executable, "-m", "bplat", "serve"]
 # In /proc/PID/smaps: a mapping's offset and file, its resident kB, and how many of those are the process's own copies.
 MAPPING = re.compile(r"(?ms)^\w+-\w+ \S+ ([^\n]+)$.*?^Rss:\s+(\d+).*?^Anonymous:\s+(\d+)")
+INFER = "/inference.GRPCInferenceService/ModelInfer"
 SCRIPT = """
 wrk.method = "POST"
 wrk.body = io.open(os.getenv("BODY"), "rb"):read("*a")
@@ -63,9 +66,15 @@ class Route:
 CLASSIFY = Route()
 
 
+def infer_request(model: str, name: str, datatype: str, shape: list[int], raw: bytes) -> bytes:
+    tensor = {"name": name, "datatype": datatype, "shape": shape}
+    return ModelInferRequest(model_name=model, inputs=[tensor], raw_input_contents=[raw]).SerializeToString()
+
+
 @dataclass(frozen=True)
 class Running:
     port: int
+    grpc_port: int
     pid: int
     ready_seconds: float
     route: Route
@@ -98,11 +107,28 @@ class Running:
         cpu_ms = 1e3 * cpu_seconds / max(1, answered)
         return Round(int(answered), int(failed), answered / microseconds * 1e6, p99 / 1e3, cpu_ms)
 
-    def load_alone(self, body: bytes, connections: int, seconds: int) -> Round:
+    def load_grpc(self, message: bytes, connections: int, seconds: int) -> Round:
+        """h2load does not read gRPC's status, so the answers are counted by their bytes."""
+        before, address = self._cpu_seconds(), f"127.0.0.1:{self.grpc_port}"
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "body").write_bytes(len(message).to_bytes(5, "big") + message)  # gRPC's framing
+            command = ["h2load", f"-c{connections}", f"-D{seconds}", "--data=body", "--log-file=log"]
+            command += ["-Hcontent-type: application/grpc", "-Hte: trailers", f"http://{address}{INFER}"]
+            output = subprocess.check_output(command, cwd=folder, text=True)
+            microseconds = np.loadtxt(Path(folder, "log"), usecols=2, ndmin=1)
+        cpu_seconds = self._cpu_seconds() - before
+        with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+            reply_bytes = 5 + len(channel.unary_unary(INFER)(message, timeout=120))
+        (data_bytes,) = re.findall(r"\((\d+)\) data", output)
+        answered = min(len(microseconds), round(int(data_bytes) / reply_bytes))
+        p99_ms, cpu_ms = float(np.percentile(microseconds, 99)) / 1e3, 1e3 * cpu_seconds / max(1, answered)
+        return Round(answered, len(microseconds) - answered, answered / seconds, p99_ms, cpu_ms)
+
+    def load_alone(self, body: bytes, connections: int, seconds: int, over_grpc: bool = False) -> Round:
         """Afterwards the server is paused, so that its polling and its leftover work take nothing from the next."""
         os.killpg(self.pid, signal.SIGCONT)
         try:
-            return self.load(body, connections, seconds)
+            return (self.load_grpc if over_grpc else self.load)(body, connections, seconds)
         finally:
             self.pause()
 
@@ -132,13 +158,14 @@ def started(
     env: dict[str, str] | None = None,
     route: Route = CLASSIFY,
     folder: Path | None = None,
+    with_grpc: bool = False,
 ) -> Iterator[Running]:
     """Ready means that a photograph got an answer."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    with socket.create_server(("127.0.0.1", 0)) as free, socket.create_server(("127.0.0.1", 0)) as other:
+        port, grpc_port = free.getsockname()[1], other.getsockname()[1]
     body, start = photograph(320, 240), time.monotonic()
     with tempfile.TemporaryFile() as log, httpx.Client(headers=route.headers, timeout=60, trust_env=False) as client:
-        arguments = [*command, "--port", str(port)]
+        arguments = [*command, *["--grpc-port", str(grpc_port)] * with_grpc, "--port", str(port)]
         process = subprocess.Popen(
             arguments, stdout=log, stderr=log, cwd=folder, env=os.environ | (env or {}), process_group=0
         )
@@ -151,7 +178,7 @@ def started(
                     raise RuntimeError(f"{command} did not start")
                 time.sleep(0.1)
             client.close()  # Triton does not stop while a connection is open
-            yield Running(port, process.pid, time.monotonic() - start, route)
+            yield Running(port, grpc_port, process.pid, time.monotonic() - start, route)
         except Exception as error:
             log.seek(max(0, log.seek(0, os.SEEK_END) - 2000))
             error.add_note(f"{command} on port {port}, status {process.poll()}:\n{log.read().decode(errors='replace')}")

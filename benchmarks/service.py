@@ -1,7 +1,7 @@
 """The service beside other servers, and with a free model beside decoding alone, in interleaved rounds.
 
-It needs Linux, wrk, and `pip install litserve mosec nvidia-pytriton onnxruntime pillow "numpy<2"` in the Python given
-as --peer-python. Each peer runs in several settings; a short trial picks its best one for each load.
+It needs Linux, wrk, h2load for gRPC, and `pip install litserve mosec nvidia-pytriton onnxruntime pillow "numpy<2"` in
+the Python given as --peer-python. Each peer runs in several settings; a short trial picks its best one for each load.
 """
 
 import statistics
@@ -16,7 +16,7 @@ from typing import Annotated, Any
 
 import typer
 
-from benchmarks.servers import BPLAT, CLASSIFY, ON_CPU, Round, Route, Running, photograph, started
+from benchmarks.servers import BPLAT, CLASSIFY, ON_CPU, Round, Route, Running, infer_request, photograph, started
 from bplat import pretrained
 from bplat.benchmark import describe_machine
 from bplat.machine import usable_cores
@@ -26,8 +26,8 @@ TRITON = Route("/v2/models/classify/infer", {"Inference-Header-Content-Length": 
 PEERS = {"fastapi": CLASSIFY, "litserve": CLASSIFY, "mosec": CLASSIFY, "triton": TRITON}
 FREE_MODEL = [sys.executable, "-m", "benchmarks.free_model", "serve", *ON_CPU]
 AUTO, SINGLE = "bplat, workers auto", "bplat, one worker"
-PICTURES = {"small": (320, 240), "large": (4000, 3000)}
-# A program of its own, so that another release can run it too. It decodes as the bundled model takes it.
+IMAGES = {"small": (320, 240), "large": (4000, 3000)}
+# It decodes as the bundled model takes it.
 DECODE = """
 import pathlib, sys, time
 from bplat.card import Geometry
@@ -56,27 +56,39 @@ def peers(
     rounds: int = 5,
 ) -> None:
     """A real model in every server."""
-    cores = usable_cores()
-    usual = {"latency": (1, cores, 1), "batches of 8": (cores, 1, 8)}
-    settings = dict.fromkeys(PEERS, usual) | {"triton": usual | {"batches of 32": (cores, 1, 32)}}
     command: list[str | Path] = [*BPLAT, "--model", model, "--backend", backend, "--device", "cpu"]
-    peer_command = [peer_python, Path(__file__).with_name("peer.py")]
     with ExitStack() as stack:
         bplat = {AUTO: _start(stack, [*command, "--workers", "auto"]), SINGLE: _start(stack, command)}
         print({name: f"ready in {server.ready_seconds:.1f} s" for name, server in bplat.items()})
-        others = {}
-        for peer, route in PEERS.items():
-            for setting, values in settings[peer].items():
-                env = dict(zip(("WORKERS", "THREADS", "BATCH"), map(str, values), strict=True))
-                env |= {"PEER": peer, "MODEL": str(peer_model or model)}
-                others[f"{peer}, {setting}"] = _start(stack, peer_command, env=env, route=route)
+        others = {peer: _start_peer(stack, peer_python, peer, peer_model or model) for peer in PEERS}
 
         for body, connections, seconds in _cases(load, rounds):
-            trial = {name: server.load_alone(body, connections, 1).per_second for name, server in others.items()}
-            best = [max((f"{peer}, {setting}" for setting in settings[peer]), key=trial.__getitem__) for peer in PEERS]
-            servers = bplat | {name: others[name] for name in best}
+            servers = dict(bplat)
+            for variants in others.values():
+                servers |= _fastest(variants, body, connections)
             turns = {name: partial(server.load_alone, body, connections, seconds) for name, server in servers.items()}
             _compare(turns, servers, rounds)
+
+
+@app.command()
+def grpc(peer_python: Path = Path(sys.executable), connections: int = 64, seconds: int = 3, rounds: int = 5) -> None:
+    """The bundled model over gRPC, beside Triton's gRPC and our own HTTP."""
+    body = photograph(*IMAGES["small"])
+    ours = infer_request(pretrained.GRAPH.stem, "image", "BYTES", [1], len(body).to_bytes(4, "little") + body)
+    theirs = infer_request("classify", "file", "UINT8", [1, len(body)], body)
+    with ExitStack() as stack:
+        servers = {
+            AUTO: _start(stack, [*BPLAT, *ON_CPU, "--workers", "auto"], with_grpc=True),
+            SINGLE: _start(stack, [*BPLAT, *ON_CPU], with_grpc=True),
+        }
+        turns = {name: partial(each.load_alone, ours, connections, seconds, True) for name, each in servers.items()}
+        for name, server in list(servers.items()):
+            turns[f"HTTP, {name.removeprefix('bplat, ')}"] = partial(server.load_alone, body, connections, seconds)
+        tritons = _start_peer(stack, peer_python, "triton", pretrained.GRAPH, with_grpc=True)
+        for name, server in _fastest(tritons, theirs, connections, over_grpc=True).items():
+            servers[name], turns[name] = server, partial(server.load_alone, theirs, connections, seconds, True)
+        print(f"{describe_machine()}; {usable_cores()} cores, shared with the load; {rounds} rounds")
+        _compare(turns, servers, rounds)
 
 
 @app.command()
@@ -88,44 +100,55 @@ def free(
     """The front end alone, as a GPU would find it."""
     auto = [*FREE_MODEL, "--workers", "auto"]
     with ExitStack() as stack:
-        servers = {
-            AUTO: _start(stack, auto),
-            SINGLE: _start(stack, FREE_MODEL),
-            "without the fast path": _start(stack, auto, env={"WITHOUT_FAST_PATH": "1"}),
-        }
-        decoders = {"decoding alone": partial(_decode_alone, Path(sys.executable), Path.cwd())}
+        servers = {AUTO: _start(stack, auto), SINGLE: _start(stack, FREE_MODEL)}
         if baseline:
             python = baseline.absolute() / ".venv/bin/python"
             servers["baseline, workers auto"] = _start(stack, [python, *auto[1:]], folder=baseline)
-            decoders["baseline, decoding"] = partial(_decode_alone, python, baseline)
 
         for body, connections, seconds in _cases(load, rounds):
             turns = {name: partial(server.load_alone, body, connections, seconds) for name, server in servers.items()}
-            turns |= {name: partial(decoder, body, seconds) for name, decoder in decoders.items()}
-            _compare(turns, servers, rounds)
+            _compare(turns | {"decoding alone": partial(_decode_alone, body, seconds)}, servers, rounds)
+
+
+def _start_peer(stack: ExitStack, python: Path, peer: str, model: Path, with_grpc: bool = False) -> dict[str, Running]:
+    """In each of its settings, which are its workers, the threads of each, and its batch."""
+    cores, command, servers = usable_cores(), [python, Path(__file__).with_name("peer.py")], {}
+    settings = {"latency": (1, cores, 1), "batches of 8": (cores, 1, 8)}
+    if peer == "triton":
+        settings["batches of 32"] = (cores, 1, 32)
+    for setting, values in settings.items():
+        env = dict(zip(("WORKERS", "THREADS", "BATCH"), map(str, values), strict=True))
+        env |= {"PEER": peer, "MODEL": str(model)}
+        servers[f"{peer}, {setting}"] = _start(stack, command, env=env, route=PEERS[peer], with_grpc=with_grpc)
+    return servers
+
+
+def _fastest(servers: dict[str, Running], body: bytes, connections: int, over_grpc: bool = False) -> dict[str, Running]:
+    best = max(servers, key=lambda name: servers[name].load_alone(body, connections, 1, over_grpc).per_second)
+    return {best: servers[best]}
 
 
 def _start(stack: ExitStack, command: Sequence[str | Path], **options: Any) -> Running:
     server = stack.enter_context(started(command, **options))
-    server.load_alone(photograph(*PICTURES["small"]), 8, 1)  # so that every worker is up and warm
+    server.load_alone(photograph(*IMAGES["small"]), 8, 1)  # so that every worker is up and warm
     return server
 
 
 def _cases(loads: list[str], rounds: int) -> Iterator[tuple[bytes, int, int]]:
     print(f"{describe_machine()}; {usable_cores()} cores, shared with wrk; {rounds} rounds")
     for case in loads:
-        picture, connections, seconds = case.split(":")
-        body = photograph(*PICTURES[picture])
+        image, connections, seconds = case.split(":")
+        body = photograph(*IMAGES[image])
         print(f"{case} ({len(body) // 1000} kB)")
         yield body, int(connections), int(seconds)
 
 
-def _decode_alone(python: Path, folder: Path, body: bytes, seconds: int) -> Round:
+def _decode_alone(body: bytes, seconds: int) -> Round:
     """In one process for each core."""
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(body)
-        command: list[str | Path] = [python, "-c", DECODE, file.name, str(seconds)]
-        processes = [subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE) for _ in range(usable_cores())]
+        command = [sys.executable, "-c", DECODE, file.name, str(seconds)]
+        processes = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(usable_cores())]
         rows = [map(float, process.communicate()[0].split()) for process in processes]
     count, rate, cpu_seconds = map(sum, zip(*rows, strict=True))
     return Round(round(count), 0, rate, float("nan"), 1e3 * cpu_seconds / count)
