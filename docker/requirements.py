@@ -14,7 +14,7 @@ if __name__ == "__main__":
     if target not in EXTRAS:
         sys.exit(f"TENSORRT must be tensorrt or tensorrt-rtx, not {target}")
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-    lines = project["dependencies"]
+    lines = [*project["dependencies"], "fastapi[opentelemetry]"]  # an image has no pip to add the exporter with
     for extra in EXTRAS[target]:
         lines += project["optional-dependencies"][extra]
     text = "\n".join(lines)

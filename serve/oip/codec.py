@@ -6,14 +6,16 @@ import re
 from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter, ValidationError
 
 from bplat.runtime.backend import Pixels
 from bplat.serve.http.bodies import from_base64, json_object
-from bplat.serve.http.errors import Refusal
+from bplat.serve.http.errors import Refusal, in_one_line
 from bplat.serve.oip.protocol import Images, InferRequest, InputTensor, OutputTensor
 from bplat.serve.served_model import ServedModel
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
+REQUEST = TypeAdapter(InferRequest)
 
 # A JSON tensor may hold millions of pixels. It is read a piece at a time, and never held as Python numbers.
 NUMERIC_DATA = re.compile(rb'"data"\s{0,99}:\s{0,99}(\[)[\[\s]{0,999}[-0-9]')
@@ -26,14 +28,25 @@ def read_request(body: bytes, header_length: str | None, size: int, max_images: 
         raise Refusal(400, f"{HEADER_LENGTH} must be a number")
     split = len(body) if header_length is None else int(header_length[:20])
     text, numbers = _cut_out_numbers(body[:split])
-    request = InferRequest.read(json_object(text))
-    (tensor,) = request.inputs
-    tensor.check(size, max_images)
+    try:
+        request = REQUEST.validate_python(_without_nulls(json_object(text)))
+    except ValidationError as error:
+        raise Refusal(400, in_one_line(error.errors()[:1])) from None
+    tensor = request.checked_input(size, max_images)
     if (declared := tensor.parameters.binary_data_size) is not None:
         if len(raw := body[split:]) != declared:
             raise Refusal(400, f"binary_data_size is {declared}, but {len(raw)} bytes follow")
         return request, tensor.read_raw(raw)
     return request, _pixels(tensor, numbers) if tensor.datatype == "UINT8" else _files(tensor)
+
+
+def _without_nulls(value: Any, levels: int = 4) -> Any:
+    """Many clients write null for a field that is absent. The protocol's objects lie no more than `levels` deep."""
+    if levels and isinstance(value, dict):
+        return {key: _without_nulls(item, levels - 1) for key, item in value.items() if item is not None}
+    if levels > 1 and isinstance(value, list):
+        return [_without_nulls(item, levels - 1) for item in value]
+    return value
 
 
 def _pixels(tensor: InputTensor, numbers: bytes) -> Pixels:

@@ -9,7 +9,7 @@ from open_inference.grpc import protocol as messages
 
 from bplat.serve.http.bodies import MAX_VALUES
 from bplat.serve.http.errors import Refusal
-from bplat.serve.oip.protocol import Images, InferRequest, OutputTensor
+from bplat.serve.oip.protocol import Extensions, Images, InferRequest, InputTensor, OutputTensor, RequestedOutput
 from bplat.serve.served_model import ServedModel
 
 VARINT, FIXED_64, LENGTH_DELIMITED, FIXED_32 = 0, 1, 2, 5  # protobuf's wire types
@@ -28,11 +28,13 @@ parse_infer_request = partial(parse, messages.ModelInferRequest)
 
 
 def read_request(message: Any, size: int, max_images: int) -> tuple[InferRequest, Images]:
-    inputs = [{"name": each.name, "datatype": each.datatype, "shape": each.shape[:5]} for each in message.inputs]
-    outputs = [{"name": each.name, "parameters": _values(each.parameters)} for each in message.outputs]
-    request = InferRequest.read({"id": message.id, "inputs": inputs, "outputs": outputs})
-    (tensor,), contents = request.inputs, message.inputs[0].contents
-    tensor.check(size, max_images)
+    inputs = [InputTensor(each.name, each.datatype, each.shape[:5]) for each in message.inputs]
+    outputs = [
+        RequestedOutput(each.name, Extensions(classification=each.parameters["classification"].int64_param))
+        for each in message.outputs
+    ]
+    request = InferRequest(inputs, outputs, message.id)
+    tensor, contents = request.checked_input(size, max_images), message.inputs[0].contents
     if raw := message.raw_input_contents:
         if len(raw) > 1 or contents.ListFields():
             raise Refusal(400, "give the image once: in raw_input_contents, or in its tensor's contents")
@@ -56,10 +58,6 @@ def write_reply(model: ServedModel, request: InferRequest, tensors: list[OutputT
         reply.outputs.add(name=tensor.requested.name, datatype=tensor.datatype, shape=tensor.values.shape)
         reply.raw_output_contents.append(tensor.raw())
     return reply.SerializeToString()
-
-
-def _values(parameters: Any) -> dict[str, Any]:
-    return {name: value for name, parameter in parameters.items() for _, value in parameter.ListFields()}
 
 
 def _count_fields(data: memoryview, descriptor: Any, count: int) -> int:

@@ -2,9 +2,9 @@
 
 import asyncio
 import math
+import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
 
 import grpc
 from grpc import StatusCode
@@ -24,6 +24,9 @@ INFERENCE, HEALTH = "inference.GRPCInferenceService", "grpc.health.v1.Health"
 SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"  # HealthCheckResponse, which Kubernetes' gRPC probes read
 PUBLIC = ("ServerLive", "ServerReady", "Check")  # they need no key, and are logged only when they fail
 DEADLINE_SLACK_SECONDS = 0.05  # a caller's clock starts first, so it gives up a little before our copy of its deadline
+# A grpcio server accepts one call in a few turns of the event loop. Several on one port let each turn accept several,
+# which saves a fifth of the loop's time under load. Only Linux deals a port's connections among its listeners.
+LISTENERS = 8 if sys.platform == "linux" else 1
 CODES = {
     400: StatusCode.INVALID_ARGUMENT,
     401: StatusCode.UNAUTHENTICATED,
@@ -32,11 +35,13 @@ CODES = {
     413: StatusCode.RESOURCE_EXHAUSTED,
     415: StatusCode.INVALID_ARGUMENT,
     429: StatusCode.RESOURCE_EXHAUSTED,
+    499: StatusCode.CANCELLED,
     503: StatusCode.UNAVAILABLE,
     504: StatusCode.DEADLINE_EXCEEDED,
 }
 
 Context = grpc.aio.ServicerContext
+Method = Callable[[Call, Context], Awaitable[bytes]]
 
 
 class GrpcServer:
@@ -52,7 +57,7 @@ class GrpcServer:
             "grpc.http2.bdp_probe": 0,  # or it would take in megabytes of a call that has not been admitted
             "grpc.enable_channelz": 0,
         }
-        self._server = grpc.aio.server(options=list(options.items()))
+        self._servers = [grpc.aio.server(options=list(options.items())) for _ in range(LISTENERS)]
         questions = {
             "ServerLive": lambda _: messages.ServerLiveResponse(live=not service.faulted).SerializeToString(),
             "ServerReady": lambda _: messages.ServerReadyResponse(ready=service.ready).SerializeToString(),
@@ -60,55 +65,58 @@ class GrpcServer:
             "ModelReady": self._model_ready,
             "ModelMetadata": self._model_metadata,
         }
-        methods = {name: partial(self._answer, question) for name, question in questions.items()}
+        methods: dict[str, Method] = {name: partial(self._answer, question) for name, question in questions.items()}
         self._add(INFERENCE, methods | {"ModelInfer": self._infer})
         self._add(HEALTH, {"Check": partial(self._answer, lambda _: SERVING if service.ready else NOT_SERVING)})
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         try:
-            self._server.add_insecure_port(f"{host}:{settings.grpc_port}")
+            for server in self._servers:
+                server.add_insecure_port(f"{host}:{settings.grpc_port}")
         except RuntimeError as error:
             raise BplatError(f"cannot listen for gRPC on {host}:{settings.grpc_port}") from error
 
     async def start(self) -> None:
-        await self._server.start()
+        for server in self._servers:
+            await server.start()
 
     async def stop(self, grace_seconds: float) -> None:
         """Refuses new calls at once, and waits for those that it has accepted."""
-        await self._server.stop(grace_seconds)
+        await asyncio.gather(*(server.stop(grace_seconds) for server in self._servers))
 
-    def _add(self, service_name: str, methods: dict[str, Any]) -> None:
-        # As streams, so that a call reaches us at its headers, and can be refused before its message is read.
-        handlers = {
-            name: grpc.stream_unary_rpc_method_handler(partial(self._handle, f"/{service_name}/{name}", method))
-            for name, method in methods.items()
-        }
-        self._server.add_registered_method_handlers(service_name, handlers)
+    def _add(self, service_name: str, methods: dict[str, Method]) -> None:
+        handlers = {name: self._handler(f"/{service_name}/{name}", method) for name, method in methods.items()}
+        # Not as registered methods, for which grpcio waits on a future for each of them at every call.
+        for server in self._servers:
+            server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service_name, handlers)])
 
-    async def _handle(
-        self, path: str, method: Callable[[Call, Context], Awaitable[bytes]], _: object, context: Context
-    ) -> bytes:
-        metadata = context.invocation_metadata()
-        call = Call(self._service, {key.encode(): value.encode() for key, value in metadata if isinstance(value, str)})
-        context.set_trailing_metadata((("x-request-id", call.id),))
+    def _handler(self, path: str, method: Method) -> grpc.RpcMethodHandler:
         is_public = path.endswith(PUBLIC)
-        try:
-            if not is_public:
-                call.check_key()
-            reply = await method(call, context)
-            call.status = 200
-            return reply
-        except Exception as error:
-            refusal = call.failed(error)
-            call.status = refusal.status
-            context.set_code(CODES.get(refusal.status, StatusCode.INTERNAL))
-            context.set_details(shortened(str(refusal)))
-            return b""
-        except asyncio.CancelledError:  # the caller has left, or its deadline has passed
-            if _seconds_left(context) < DEADLINE_SLACK_SECONDS:
-                call.status = 504
-            raise
-        finally:
-            call.record("gRPC", path, path, is_probe=is_public)
+
+        async def handle(_: object, context: Context) -> bytes:
+            given = context.invocation_metadata()
+            call = Call(self._service, {key.encode(): text.encode() for key, text in given if isinstance(text, str)})
+            context.set_trailing_metadata((("x-request-id", call.id),))
+            try:
+                if not is_public:
+                    call.check_key()
+                reply = await method(call, context)
+                call.status = 200
+                return reply
+            except Exception as error:
+                refusal = call.failed(error)
+                call.status = refusal.status
+                context.set_code(CODES.get(refusal.status, StatusCode.INTERNAL))
+                context.set_details(shortened(str(refusal)))
+                return b""
+            except asyncio.CancelledError:  # the caller has left, or its deadline has passed
+                if _seconds_left(context) < DEADLINE_SLACK_SECONDS:
+                    call.status = 504
+                raise
+            finally:
+                call.record("gRPC", path, path, is_probe=is_public)
+
+        # As a stream, so that a call reaches us at its headers, and can be refused before its message is read.
+        return grpc.stream_unary_rpc_method_handler(handle)
 
     async def _infer(self, call: Call, context: Context) -> bytes:
         service = self._service

@@ -5,18 +5,20 @@ grpcio tells nothing of a message until it is whole, so what they take is read f
 
 import asyncio
 import sys
+import time
 
 import grpc
 
 from bplat.machine import release_freed_memory
 from bplat.serve.http.errors import Refusal
-from bplat.serve.pending import PendingRequest
+from bplat.serve.pending import CallerGoneError, PendingRequest
 from bplat.serve.scheduling.limits import OverloadedError
 from bplat.serve.service import Service
 from bplat.serve.settings import MIB
 from bplat.serve.workers.memory import own_memory
 
 WATCH_SECONDS = 0.02
+REFUSAL_SECONDS = 0.5
 
 
 class Uploads:
@@ -27,14 +29,17 @@ class Uploads:
         self._watcher: asyncio.Task[None] | None = None
 
     async def read(self, context: grpc.aio.ServicerContext, pending: PendingRequest, charged: bool = True) -> bytes:
-        self._arriving[pending] = None
+        self._arriving[pending], start = None, time.monotonic()
         if len(self._arriving) > self._always_fit and not self._watcher and sys.platform == "linux":
             self._watcher = asyncio.create_task(self._watch())
         try:
             body = await context.read()
         finally:
             del self._arriving[pending]
-        if body is grpc.aio.EOF:  # grpcio has already refused it, or the caller sent none
+        if body is grpc.aio.EOF:
+            # grpcio has ended the call, and does not say why. It refuses a message for its size at the first bytes.
+            if time.monotonic() - start > REFUSAL_SECONDS:
+                raise CallerGoneError
             raise Refusal(413, f"the call has no message within the limit of {self._settings.max_body_mib} MiB")
         if charged:
             pending.take_bytes(len(body))

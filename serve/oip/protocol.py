@@ -3,15 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, Field, NonNegativeInt, ValidationError, model_validator
 
 from bplat.errors import ImageError
 from bplat.runtime.backend import Pixels
 from bplat.runtime.predictions import Prediction, top_predictions
-from bplat.serve.http.errors import Refusal, in_one_line
+from bplat.serve.http.errors import Refusal
 from bplat.serve.pending import PendingRequest
 from bplat.serve.served_model import ImageOutputs, ServedModel
 from bplat.serve.service import Service
@@ -30,38 +29,21 @@ PLATFORMS = {
 Images = Pixels | list[bytes]  # decoded, or still files
 
 
-class _Message(BaseModel):
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_absent(cls, values: Any) -> Any:
-        if isinstance(values, dict):
-            return {name: value for name, value in values.items() if value is not None}
-        return values
-
-
-class Extensions(_Message):
-    binary_data_size: NonNegativeInt | None = None
+@dataclass(frozen=True, slots=True)
+class Extensions:
+    binary_data_size: int | None = None
     binary_data: bool | None = None
     binary_data_output: bool = False
-    classification: NonNegativeInt = 0
+    classification: int = 0
 
 
-class InputTensor(_Message):
+@dataclass(slots=True)
+class InputTensor:
     name: str
     datatype: str
-    shape: list[NonNegativeInt] = Field(min_length=1, max_length=4)
+    shape: list[int]
     data: list[Any] | None = None
-    parameters: Extensions = Field(default_factory=Extensions)
-
-    def check(self, size: int, max_images: int) -> None:
-        if self.name != "image":
-            raise Refusal(400, f'the model\'s input is called "image", not {self.name!r}')
-        if self.shape[0] > max_images:
-            raise Refusal(413, f"the batch is past the limit of {max_images} images")
-        if not self.shape[0]:
-            raise Refusal(400, "the batch is empty")
-        if (self.datatype, self.shape[1:]) not in (("UINT8", [size, size, 3]), ("BYTES", []), ("BYTES", [1])):
-            raise Refusal(400, f"image must be UINT8 [batch, {size}, {size}, 3], or BYTES [batch] of encoded files")
+    parameters: Extensions = Extensions()
 
     def read_raw(self, raw: bytes) -> Images:
         """Pixels lie row by row, and each file follows its length."""
@@ -86,29 +68,38 @@ class InputTensor(_Message):
         return Refusal(400, f"shape {self.shape} needs {self.shape[0]} files: {forms}")
 
 
-class RequestedOutput(_Message):
+@dataclass(slots=True)
+class RequestedOutput:
     name: str
-    parameters: Extensions = Field(default_factory=Extensions)
+    parameters: Extensions = Extensions()
 
 
-class InferRequest(_Message):
+@dataclass(slots=True)
+class InferRequest:
+    inputs: list[InputTensor]
+    outputs: Sequence[RequestedOutput] = ()
     id: str | None = None
-    inputs: list[InputTensor] = Field(min_length=1, max_length=1)
-    outputs: list[RequestedOutput] = Field(default_factory=list, max_length=len(OUTPUTS))
-    parameters: Extensions = Field(default_factory=Extensions)
+    parameters: Extensions = Extensions()
 
-    @classmethod
-    def read(cls, values: dict[str, Any]) -> Self:
-        try:
-            return cls.model_validate(values)
-        except ValidationError as error:
-            raise Refusal(400, in_one_line(error.errors()[:1])) from None
+    def checked_input(self, size: int, max_images: int) -> InputTensor:
+        if len(self.inputs) != 1 or self.inputs[0].name != "image":
+            raise Refusal(400, f'the model has one input, "image", not {[each.name for each in self.inputs[:3]]}')
+        (tensor,) = self.inputs
+        if (tensor.datatype, tensor.shape[1:]) not in (("UINT8", [size, size, 3]), ("BYTES", []), ("BYTES", [1])):
+            raise Refusal(400, f"image must be UINT8 [batch, {size}, {size}, 3], or BYTES [batch] of encoded files")
+        if not tensor.shape or tensor.shape[0] < 1:
+            raise Refusal(400, "the batch is empty")
+        if tensor.shape[0] > max_images:
+            raise Refusal(413, f"the batch is past the limit of {max_images} images")
+        if len(self.outputs) > len(OUTPUTS) or any(each.parameters.classification < 0 for each in self.outputs):
+            raise Refusal(400, f"ask for at most {len(OUTPUTS)} outputs, and for no negative classification")
+        return tensor
 
 
 EVERY_OUTPUT = {name: RequestedOutput(name=name) for name in OUTPUTS}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class OutputTensor:
     requested: RequestedOutput
     datatype: str

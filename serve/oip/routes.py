@@ -109,7 +109,9 @@ def _lacks(model: ServedModel) -> dict[str, str]:
         lacks["clusters"] = f"Only BPLAT's cluster heads form clusters, and this {card.architecture} has none."
     elif not loaded.has_clusters:
         lacks["clusters"] = "An engine does not expose its clusters. Serve the ONNX file that it was built from."
-    if not card.familiarity:
+    if not card.familiarity and not card.training:
+        lacks["unfamiliar"] = "Only bplat train fits the check for unfamiliar images, and it did not train this model."
+    elif not card.familiarity:
         lacks["unfamiliar"] = (
             "Training gave this model no check for unfamiliar images. It leaves the check out if the validation set "
             "is too small, or if the check misses most unrelated images, as is usual without --pretrained."

@@ -136,7 +136,7 @@ MISTAKES = {
     "give the image once": (message(raw=[b""], bytes_contents=FILES[:1]), "INVALID_ARGUMENT"),
     "from 0 to 255": (message("UINT8", [1, 32, 32, 3], uint_contents=[256] * 3072), "INVALID_ARGUMENT"),
     "must be UINT8": (message("FP32", [1, 32, 32, 3]), "INVALID_ARGUMENT"),
-    "shape.0": (message(shape=[-1]), "INVALID_ARGUMENT"),
+    "the batch is empty": (message(shape=[-1]), "INVALID_ARGUMENT"),
     "not a ModelInferRequest": (b"\xff" * 200_000, "INVALID_ARGUMENT"),
     "limit of 4 images": (message(shape=[5], bytes_contents=FILES[:1] * 5), "RESOURCE_EXHAUSTED"),
     "limit of 50000 fields": (message(bytes_contents=[b""] * 10**5), "RESOURCE_EXHAUSTED"),
@@ -165,6 +165,15 @@ def test_an_oversized_message_is_refused_before_it_is_held(server, compression):
     assert refusal(address(server), bytes(120 * MIB), compression=compression)[0] == "RESOURCE_EXHAUSTED"
     assert peak_memory(server) < before + 40 * MIB
     assert infer(address(server), message(bytes_contents=[FILES[0].ljust(3 * MIB)])).as_numpy("label").size == 1
+
+
+@pytest.mark.parametrize("file", [b"text", FILES[0]], ids=["refused", "answered"])
+def test_a_call_leaves_no_message_for_the_garbage_collector(server, file):
+    body, before = message(bytes_contents=[file.ljust(3 * MIB)]), peak_memory(server)
+    for _ in range(40):
+        with suppress(grpc.RpcError):
+            infer(address(server), body)
+    assert peak_memory(server) < before + 80 * MIB
 
 
 @contextmanager
