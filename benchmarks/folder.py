@@ -14,12 +14,12 @@ from bplat.export.exporter import to_graph
 from bplat.export.weights import untrained
 
 if __name__ == "__main__":
-    Image.new("RGB", (16, 16), "red").save(picture := io.BytesIO(), "JPEG")
+    Image.new("RGB", (16, 16), "red").save(image := io.BytesIO(), "JPEG")
     with tempfile.TemporaryDirectory() as name:
         Path(name, "m.onnx").write_bytes(to_graph(*untrained("n", 8, width=16, depth=1)).content)
         for first, count in ((0, 10_000), (10_000, 100_000)):
             for number in range(first, count):
-                Path(name, f"{number}.jpg").write_bytes(picture.getvalue())
+                Path(name, f"{number}.jpg").write_bytes(image.getvalue())
             flags = ["--model", f"{name}/m.onnx", "--backend", "onnxruntime", "--format", "csv"]
             command, peak = [sys.executable, "-m", "bplat", "classify", name, *flags], 0.0
             with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:

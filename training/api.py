@@ -11,17 +11,17 @@ from typing import Any, Literal
 import torch
 
 from bplat.card import Resize
-from bplat.data.reading import Reading
+from bplat.data.options import DataOptions
 from bplat.errors import BplatError
 from bplat.machine import usable_cores
 from bplat.progress import console
 from bplat.runtime.torch_backend import torch_threads
-from bplat.training.options import Options
 from bplat.training.processes import join
 from bplat.training.recipe import read_overrides
-from bplat.training.run import Run
-from bplat.training.run_folder import RunFolder
-from bplat.training.setup import new_run, resumed_run
+from bplat.training.run.fit import Run
+from bplat.training.run.folder import RunFolder
+from bplat.training.setup.options import Options
+from bplat.training.setup.start import new_run, resumed_run
 
 AnyPath = str | PathLike[str]
 
@@ -84,7 +84,7 @@ def train(
         teacher=os.fspath(teacher) if teacher else None,
         unlabelled=os.fspath(unlabelled) if unlabelled else None,
         parent=parent,
-        **asdict(Reading(label_column, path_column, exclude, layout, group)),
+        **asdict(DataOptions(label_column, path_column, exclude, layout, group)),
     )
     folder = RunFolder(Path(out) if out else _default_folder(options))
     if teacher and Path(teacher).resolve() == folder.model.resolve():

@@ -45,13 +45,13 @@ def random_crops(flipped: Tensor, recipe: Recipe) -> Tensor:
 
 
 def cropped(x: Tensor, crops: Tensor, size: int) -> Tensor:
-    """The same crops fit a batch of pictures and a batch of their feature maps, both [B, C, side, side]."""
+    """The same crops fit a batch of images and a batch of their feature maps, both [B, C, side, side]."""
     places = affine_grid(crops, [len(x), x.shape[1], size, size], align_corners=False)
     return grid_sample(x, places, padding_mode="border", align_corners=False)
 
 
 def light_crops(images: Tensor, crops: Tensor, size: int, recipe: Recipe, card: Card) -> Tensor:
-    """As `light`, with crops of larger pictures in place of shifts."""
+    """As `light`, with crops of larger images in place of shifts."""
     return _recoloured(cropped(images.permute(0, 3, 1, 2) / 255, crops, size).permute(0, 2, 3, 1), recipe, card)
 
 
@@ -76,7 +76,7 @@ def _constant(values: tuple[float, ...], device: torch.device) -> Tensor:
 
 
 def deit(recipe: Recipe, card: Card) -> Callable[[Image.Image], Tensor]:
-    """The paper's: one picture at a time, from timm's parts."""
+    """The paper's: one image at a time, from timm's parts."""
     pipeline = create_transform(
         card.size,
         is_training=True,
@@ -102,7 +102,7 @@ def deit(recipe: Recipe, card: Card) -> Callable[[Image.Image], Tensor]:
 
 
 def _squared(geometry: Geometry, image: Image.Image) -> Image.Image:
-    """Made square as a served picture is, but as sharp as it came, since a crop may follow."""
+    """Made square as a served image is, but as sharp as it came, since a crop may follow."""
     return Image.fromarray(fit(image, replace(geometry, size=max(geometry.size, min(image.size)))))
 
 

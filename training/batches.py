@@ -20,8 +20,8 @@ from bplat.machine import usable_cores
 from bplat.training import augment
 from bplat.training.processes import Processes
 from bplat.training.recipe import Recipe
-from bplat.training.splits import Split
-from bplat.training.stopping import signals_blocked
+from bplat.training.run.stopping import signals_blocked
+from bplat.training.setup.splits import Split
 
 Task = tuple[tuple[int, ...], Tensor]  # a step's seed, and its indices
 
@@ -61,8 +61,8 @@ class Batches:
         tasks: list[Task] = [
             ((self.seed, first + i, rank), indices) for i, indices in enumerate(self.order(epoch)[done:])
         ]
-        with self._pictures(tasks) as pictures:
-            for (key, indices), images in zip(tasks, pictures, strict=True):
+        with self._images(tasks) as batches:
+            for (key, indices), images in zip(tasks, batches, strict=True):
                 reseed(*key, 1)
                 yield self.augmented(images, indices, epoch)
 
@@ -99,19 +99,19 @@ class Batches:
         return stream.view(self.per_epoch, self.batch_size, -1)[..., self.processes.rank]
 
     @contextmanager
-    def _pictures(self, tasks: list[Task]) -> Iterator[Iterator[Tensor]]:
-        """Each task's pictures on the device: from the cache, or decoded, by worker processes if a GPU is waiting."""
+    def _images(self, tasks: list[Task]) -> Iterator[Iterator[Tensor]]:
+        """Each task's images on the device: from the cache, or decoded, by worker processes if a GPU is waiting."""
         cache, device, send = self._cache, self.processes.device, self.processes.send
         if cache is not None:
             yield (cache[send(indices)] for _, indices in tasks)
             return
-        pictures = _Pictures(self.split, self.recipe)
+        decoded = _Decoded(self.split, self.recipe)
         workers = min(16, usable_cores() // self.processes.count - 1)
         if device.type != "cuda" or workers < 1 or sys.platform != "linux":
-            yield (send(pictures[task]) for task in tasks)
+            yield (send(decoded[task]) for task in tasks)
             return
         with signals_blocked():
-            loader: Any = iter(DataLoader(pictures, None, sampler=tasks, num_workers=workers, pin_memory=True))
+            loader: Any = iter(DataLoader(decoded, None, sampler=tasks, num_workers=workers, pin_memory=True))
         try:
             yield (send(images) for images in loader)
         finally:
@@ -123,7 +123,7 @@ class Batches:
         return cache.to(self.processes.device) if cache is not None and self.recipe.augment == "light" else None
 
 
-class _Pictures(Dataset[Tensor]):
+class _Decoded(Dataset[Tensor]):
     """A batch decoded from its files: augmented for `deit`, uint8 for `light`."""
 
     def __init__(self, split: Split, recipe: Recipe) -> None:
@@ -135,6 +135,6 @@ class _Pictures(Dataset[Tensor]):
         if self.transform is None:
             return self.split.pixels(indices)
         reseed(*key, 2)
-        size = self.split.card.size
+        size = self.split.card.geometry.needed_side
         files = (self.split.samples[index].read() for index in indices.tolist())
         return torch.stack([self.transform(as_seen(open_image(data, size), size)) for data in files])

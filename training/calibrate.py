@@ -15,14 +15,14 @@ from bplat.model.pixels import PixelModel
 from bplat.photos import bundled_crops
 from bplat.progress import note, track
 from bplat.temperature import fit_temperature
-from bplat.training.splits import Split, Splits
+from bplat.training.setup.splits import Split, Splits
 
 FEWEST_HELD_OUT = 10
 MOST_HELD_OUT = 5000
 TRAINING_IMAGES = 4000  # shared equally between the classes
 FEWEST_OF_A_CLASS = 10  # training images, however many classes there are
 BATCH = 64
-LEAST_CAUGHT = 0.5  # of unrelated pictures, for a model to claim that it can tell them
+LEAST_CAUGHT = 0.5  # of unrelated images, for a model to claim that it can tell them
 
 Rows = NDArray[np.float32]
 OutputsOf = Callable[[Split, Tensor], tuple[Rows, Rows]]  # the logits and embeddings of a split's images, by index
@@ -34,7 +34,7 @@ def calibrated(model: nn.Module, card: Card, splits: Splits, outputs_of: Outputs
     if held_out is None or len(held_out) < FEWEST_HELD_OUT:
         note(
             f"with fewer than {FEWEST_HELD_OUT} validation images, the scores are not calibrated "
-            "and the model cannot mark a picture as unfamiliar"
+            "and the model cannot mark an image as unfamiliar"
         )
         return replace(card, temperature=None, familiarity=None)
 
@@ -43,7 +43,7 @@ def calibrated(model: nn.Module, card: Card, splits: Splits, outputs_of: Outputs
     temperature = fit_temperature(np.concatenate(logits), held_out.labels[held].numpy())
     card = replace(card, temperature=temperature, familiarity=None)
     if len(set(held_out.groups)) < FEWEST_HELD_OUT:
-        note(f"with under {FEWEST_HELD_OUT} groups of validation images, the model cannot mark a picture as unfamiliar")
+        note(f"with under {FEWEST_HELD_OUT} groups of validation images, the model cannot mark an image as unfamiliar")
         return card
 
     trained = sample_of_each_class(splits.train.labels, max(FEWEST_OF_A_CLASS, TRAINING_IMAGES // len(card.classes)))
@@ -54,7 +54,7 @@ def calibrated(model: nn.Module, card: Card, splits: Splits, outputs_of: Outputs
     return replace(card, familiarity=familiarity) if _works(familiarity, model, card) else card
 
 
-def unrelated_pictures(size: int) -> NDArray[np.uint8]:
+def unrelated_images(size: int) -> NDArray[np.uint8]:
     """Two thirds are photographs, since drawings, blank frames and noise are easier to catch."""
     blank = [np.full((size, size, 3), level) for level in (0, 64, 128, 192, 255)]
     noise = [np.random.default_rng(0).normal(128, spread, (size, size, 3)) for spread in (10, 30, 80)]
@@ -63,10 +63,10 @@ def unrelated_pictures(size: int) -> NDArray[np.uint8]:
 
 
 def _works(familiarity: Familiarity, model: nn.Module, card: Card) -> bool:
-    _, embeddings = PixelModel(model.eval(), card).outputs(unrelated_pictures(card.size))
+    _, embeddings = PixelModel(model.eval(), card).outputs(unrelated_images(card.size))
     marks = Detector(familiarity).unfamiliar(embeddings)
     works = sum(marks) >= LEAST_CAUGHT * len(marks)
-    outcome = f"the check for unfamiliar pictures caught {sum(marks)} of {len(marks)} unrelated ones"
+    outcome = f"the check for unfamiliar images caught {sum(marks)} of {len(marks)} unrelated ones"
     note(outcome if works else f"{outcome}, so it is left out: this model's features cannot tell them from its own")
     return works
 

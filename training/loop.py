@@ -19,8 +19,8 @@ from bplat.progress import track, warn
 from bplat.training.batches import Batches
 from bplat.training.optimizers import build_schedule
 from bplat.training.recipe import Recipe
-from bplat.training.run_folder import RunProgress
-from bplat.training.stopping import Stopped
+from bplat.training.run.folder import RunProgress
+from bplat.training.run.stopping import Stopped
 
 COMPILE_FROM = 2_000_000  # images; compiling takes minutes, which a shorter run does not win back
 GPU_CHECK_EVERY = 16  # steps; reading the loss stalls a GPU

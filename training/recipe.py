@@ -34,7 +34,7 @@ class Recipe:
     centroid_decay: float = 0.999
     centroid_warmup: bool = True
     augment: Literal["light", "deit"] = "light"
-    square_first: bool = True  # deit: make a picture square as the served model does, before anything else
+    square_first: bool = True  # deit: make an image square as the served model does, before anything else
     flip: bool = True
     shift: float = 0.1  # the largest move, as a share of the side
     color: float = 0.1  # light: how far brightness, contrast and saturation vary; deit: 0 drops the colour operations
@@ -62,11 +62,6 @@ class Recipe:
                 raise BplatError(f"the recipe's {setting.name} must be {wanted}, not {value!r}")
 
 
-def stored(values: dict[str, Any]) -> Recipe:
-    """The recipe in a card. One from before `square_first` goes on as it began."""
-    return replace(Recipe(square_first=False), **values)
-
-
 def _check(name: str, kind: object, value: Any) -> tuple[bool, str]:
     if get_origin(kind) is Literal:
         return value in get_args(kind), " or ".join(get_args(kind))
@@ -92,7 +87,7 @@ def fine_tuned(images: int) -> Recipe:
 
 
 def published(images: int, lr: float) -> Recipe:
-    """For weights that learnt from millions of pictures, and must not lose that to a few hundred.
+    """For weights that learnt from millions of images, and must not lose that to a few hundred.
 
     On a CPU, Muon's iteration on such a model's wide layers would cost more than the gradients do.
     """
@@ -100,7 +95,7 @@ def published(images: int, lr: float) -> Recipe:
 
 
 def inherited(images: int) -> Recipe:
-    """Small batches, since each picture brings thousands of targets. A small folder is gone through more often."""
+    """Small batches, since each image brings thousands of targets. A small folder is gone through more often."""
     batch_size = 16 if images < 5000 else 32
     return Recipe(
         epochs=min(max(INHERITED_EPOCHS, INHERITED_IMAGES // images), MOST_TAUGHT_EPOCHS),
@@ -159,7 +154,7 @@ def read_overrides(config: Path | None, settings: Mapping[str, Any] | Sequence[s
             values = tomllib.loads(config.read_text(encoding="utf-8-sig"))
         except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
             raise BplatError(f"{config} is not a UTF-8 TOML file: {error}") from error
-    for key, value in settings.items() if isinstance(settings, Mapping) else map(_parse_setting, settings):
+    for key, value in settings.items() if isinstance(settings, Mapping) else map(parse_setting, settings):
         if key.startswith("model."):
             values["model"] = values.get("model", {}) | {key.removeprefix("model."): value}
         else:
@@ -179,7 +174,7 @@ def read_overrides(config: Path | None, settings: Mapping[str, Any] | Sequence[s
     return values
 
 
-def _parse_setting(setting: str) -> tuple[str, Any]:
+def parse_setting(setting: str) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in setting.partition("="))
     if not equals:
         raise BplatError(f"--set takes KEY=VALUE, not {setting!r}")

@@ -32,13 +32,13 @@ def audit(
     """Find probably wrong labels and near-duplicates, on a page that writes a corrected table. No data is changed."""
     from bplat.audit.page import page
     from bplat.audit.run import audit_dataset
-    from bplat.data.reading import Reading
+    from bplat.data.options import DataOptions
     from bplat.data.sources import open_dataset
     from bplat.files import AUDIT, check_output, write_atomically
 
     if out := out or (None if as_json else DEFAULT_PAGE):
         check_output(out, AUDIT)
-    reading = Reading(label_column, path_column, exclude, layout, group)
+    reading = DataOptions(label_column, path_column, exclude, layout, group)
     result = audit_dataset(open_dataset(data, reading), model, device=device, threads=threads)
     if as_json:
         print(json.dumps(result.as_dict()))

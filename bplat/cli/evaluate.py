@@ -20,6 +20,7 @@ from bplat.cli.options import (
     PathColumn,
     Threads,
 )
+from bplat.errors import BplatError
 
 
 def evaluate(
@@ -36,6 +37,10 @@ def evaluate(
     positive: Annotated[
         str | None, Option(metavar="CLASS", help="Count this class's misses and false alarms at each threshold.")
     ] = None,
+    min_top1: Annotated[float | None, Option(metavar="SHARE", help="Exit with 1 if top-1 is below this.")] = None,
+    fail_if_worse: Annotated[
+        bool, Option("--fail-if-worse", help="Exit with 1 if the model is clearly worse than --baseline.")
+    ] = False,
     label_column: LabelColumn = None,
     path_column: PathColumn = None,
     exclude: Exclude = None,
@@ -47,30 +52,14 @@ def evaluate(
     threads: Threads = None,
 ) -> None:
     """Score a checkpoint, an ONNX file or an engine on labelled images."""
+    flags = dict(locals())  # each but --json is a keyword of the function
+    del flags["as_json"]
+
     from bplat import evaluation
     from bplat.evaluation.text import as_text
 
-    result = evaluation.evaluate(
-        model,
-        data,
-        split=split,
-        mistakes=mistakes,
-        baseline=baseline,
-        positive=positive,
-        label_column=label_column,
-        path_column=path_column,
-        exclude=exclude,
-        layout=layout,
-        group=group,
-        backend=backend,
-        device=device,
-        threads=threads,
-    )
-    if not as_json:
-        print(as_text(result))
-        return
-    keys = asdict(result)
-    for flag in ("baseline", "positive"):
-        if keys[flag] is None:
-            del keys[flag]
-    print(json.dumps(keys))
+    result = evaluation.evaluate(**flags)
+    keys = {key: value for key, value in asdict(result).items() if value or key not in ("baseline", "positive")}
+    print(json.dumps(keys) if as_json else as_text(result))
+    if result.failures:
+        raise BplatError("; ".join(result.failures))

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bplat.card import Card
-from bplat.data.files import Folder
+from bplat.data.files import image_files
 from bplat.errors import BplatError, ImageError
 from bplat.images.fit import to_input
 from bplat.parallel import batched, map_ahead
@@ -26,7 +26,7 @@ STANDARD_INPUT = Path("-")
 def files_under(paths: Iterable[Path]) -> Iterator[str]:
     for path in paths:
         for name in _lines_of_input() if path == STANDARD_INPUT else [str(path)]:
-            yield from Folder(Path(name)).images() if os.path.isdir(name) else [name]  # noqa: PTH112 - as in `read`
+            yield from image_files(Path(name)) if os.path.isdir(name) else [name]  # noqa: PTH112 - as in `read`
 
 
 def _lines_of_input() -> Iterator[str]:

@@ -1,140 +1,175 @@
-"""Near-duplicates: shots of one scene, and copies that were resized, recompressed, brightened, mirrored or trimmed.
+"""Near-duplicates, found from 32 px thumbnails in time that is linear in the number of images.
 
-Pictures are compared by the edges in their thumbnails. A network's features would also match different pictures of one
-kind of thing, which is what they are for. Three things keep apart pictures that share only a frame or a background:
-a faint edge counts as much as a strong one, what the whole set has in common is taken away, and a match must stand
-out from a picture's ordinary neighbours.
+Two tests find them. A perceptual hash matches a copy that was saved again, resized or brightened, and the next shot of
+a burst. Aligning two images matches a copy that was turned, cropped or mirrored. In both, a match must stand out from
+the image's ordinary neighbours, so that a shared frame or background joins nothing. A network's features would not do:
+they also match different images of one kind of thing, which is what they are for.
 """
 
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import product
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
-from PIL import Image
 
-from bplat.data.samples import Sample, digest
+from bplat.data.samples import digest
 
 THUMBNAIL_SIZE = 32
-TO_YCBCR = np.array([[0.3, 0.59, 0.11], [-0.17, -0.33, 0.5], [0.5, -0.42, -0.08]], np.float32)
-LUMA_GRID, CHROMA_GRID = 20, 10  # cells a side
-NOISE = 2.0  # levels of 255; a smaller step between cells is hardly an edge
-FEWEST_EDGES = 16  # a picture with fewer is nearly blank, and matches only its exact copies
-WIDTH = 256  # of a descriptor
-# The central share of each side that a copy may have kept. Negative is mirrored.
-VIEWS = (1.0, -1.0, 0.95, 0.9, 0.85, 0.8)
+LUMA = np.array([0.3, 0.59, 0.11], np.float32)
+NEIGHBOURS = 24  # that each image is compared with
+TREES, LEAF = 12, 512  # only images that share a leaf of some random tree can be neighbours
 
-SURE_COSINE = 0.9  # always a match
-DISTANCE_RATIO = 0.3  # a lower cosine matches if it is this much nearer than the picture's ordinary neighbours
-NEIGHBOUR_SHARE, FEWEST_NEIGHBOURS = 0.05, 10  # the ordinary ones begin past this many of the nearest
+HASH_BYTES = 18
+# Bits that may differ, for each that is set. A photograph sets 60, and saving it again changes up to 6.
+MOST_DIFFERING = 0.2
+HASH_MARGIN = 8  # bits by which an ordinary neighbour must be further away than three times a copy
 
-TREES = 12  # for each view
-LEAF = 512  # pictures that are compared with one another
+CELL = 1.6  # pixels of a thumbnail
+WINDOW, SHIFT = 14, 3  # cells: the central 70% of one image is looked for in the other, up to 15% off centre
+ANGLES, ZOOMS = range(-28, 29, 7), (1.0, 0.87)
+LEAST_COSINE = 0.72
+COSINE_MARGIN, ORDINARY_RANK = 0.35, 10  # a match leads the neighbour of that rank by this much
+MOST_COLOUR_CHANGE = 0.25  # the root mean square of the difference between two rows of `_colours`
 
-Thumbnails = NDArray[np.uint8]  # [pictures, THUMBNAIL_SIZE, THUMBNAIL_SIZE, 3]
-Descriptors = NDArray[np.float32]  # [pictures, WIDTH]
+Thumbnails = NDArray[np.uint8]  # [images, THUMBNAIL_SIZE, THUMBNAIL_SIZE, 3]
+Hashes = NDArray[np.uint8]  # [images, HASH_BYTES]
+Floats = NDArray[np.float32]
 Indices = NDArray[np.int64]
 
 
-def thumbnail(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """From a model's input, so that no file is decoded twice."""
-    return np.asarray(Image.fromarray(pixels).resize((THUMBNAIL_SIZE, THUMBNAIL_SIZE), Image.Resampling.BICUBIC))
-
-
-def related(samples: Sequence[Sample], thumbnails: Sequence[NDArray[np.uint8]]) -> list[int]:
-    """Each picture's group: its near-duplicates, and the pictures that the user put in a group with any of them."""
-    return joined(duplicate_groups(np.stack(thumbnails)), [sample.group for sample in samples]).tolist()
-
-
-def leak_warning(leaked: Sequence[Sample], total: int, split: str) -> list[str]:
-    """For the images of a split that share a group with training images. Empty if there are none."""
-    if not leaked:
-        return []
-    examples = ", ".join(sample.name for sample in leaked[:2]) + (", ..." if len(leaked) > 2 else "")
-    relation = "near-copies of, or in one group with," if any(sample.group for sample in leaked) else "near-copies of"
-    return [
-        f"{len(leaked)} of the {total} {split} images are {relation} training images, "
-        f"so their score flatters the model ({examples})"
-    ]
-
-
 def duplicate_groups(thumbnails: Thumbnails) -> Indices:
-    """For each picture, the index of the first among it and its near-duplicates.
-
-    The time is linear in the number of pictures, since only those in one leaf of a random tree are compared. Each
-    tree joins a picture to its best match outside its group, so the trees that follow complete the group.
-    """
-    everything, random = np.arange(len(thumbnails)), np.random.default_rng(0)
-    groups = joined(everything, [digest(picture.tobytes()) for picture in thumbnails])
-    if len(thumbnails) < 2:
-        return groups
-    originals = _descriptors(thumbnails, 1.0)
-    sample = originals[random.permutation(len(originals))[:LEAF]]
-    for view in VIEWS:
-        copies = originals if view == 1.0 else _descriptors(thumbnails, view)
-        needed = np.concatenate([_cosines_needed(chunk @ sample.T) for chunk in _chunks(copies)])
-        for _ in range(TREES):
-            pairs = []
-            for rows, columns in _leaves(copies, originals, everything, everything, random):
-                cosines = copies[rows] @ originals[columns].T
-                cosines[groups[rows, None] == groups[columns]] = 0
-                matched = cosines.max(1) >= needed[rows]
-                pairs.append([rows[matched], columns[cosines[matched].argmax(1)]])
-            groups = _union(groups, np.concatenate(pairs, 1))
-    return groups
+    """For each image, the index of the first among it and its near-duplicates."""
+    groups = joined(np.arange(len(thumbnails)), [digest(image.tobytes()) for image in thumbnails])
+    hashes = np.stack([perceptual_hash(image) for image in thumbnails])
+    groups = _union(groups, matching_hashes(hashes, hashes))
+    # One image stands for each group so far, so that a long burst does not fill all of its own neighbours' places.
+    firsts = np.unique(groups)
+    return _union(groups, firsts[_aligned_pairs(thumbnails[firsts])])
 
 
 def joined(groups: Indices, names: Sequence[object]) -> Indices:
-    """`groups`, with the pictures that have the same name joined too. An empty name joins nothing."""
+    """`groups`, with the images that have the same name joined too. An empty name joins nothing."""
     first: dict[object, int] = {}
-    namesakes = [first.setdefault(name, index) if name else index for index, name in enumerate(names)]
-    return _union(groups, np.array([range(len(names)), namesakes], np.int64))
+    partners = [first.setdefault(name, index) if name else index for index, name in enumerate(names)]
+    return _union(groups, np.array([range(len(names)), partners], np.int64))
 
 
-def _descriptors(thumbnails: Thumbnails, view: float) -> Descriptors:
-    """Of unit length, unless the picture is nearly blank."""
-    rows = np.concatenate([_edges(chunk, view) for chunk in _chunks(thumbnails)])
-    mean = rows.mean(0)
-    direction = mean / max(np.linalg.norm(mean), 1e-6)
-    certainty = len(rows) / (len(rows) + FEWEST_NEIGHBOURS)  # what a few pictures share may be their subject
-    rows -= certainty * np.outer(rows @ direction, direction)
-    return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(FEWEST_EDGES**0.5)
+def perceptual_hash(thumbnail: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """The signs of the luma's low frequencies, and then the mean colour. Cards store it, so it must not change."""
+    luma = thumbnail @ LUMA
+    waves = np.cos(np.pi * np.outer(range(1, 12), np.arange(THUMBNAIL_SIZE) + 0.5) / THUMBNAIL_SIZE)
+    spectrum = (waves @ luma @ waves.T).ravel()[:120]
+    signs = spectrum > 1 + 0.2 * np.abs(spectrum).mean()  # not 0, where noise would decide for a smooth image
+    chroma = thumbnail[..., ::2].mean((0, 1)) - luma.mean()
+    steps = chroma[:, None] > np.linspace(-44, 44, 12)  # so that the further two colours are, the more bits differ
+    return np.packbits(np.concatenate([signs, steps.ravel()]))
 
 
-def _edges(thumbnails: Thumbnails, view: float) -> Descriptors:
-    """The direction of the gradient in each cell. A random projection shortens the list, and keeps its cosines."""
-    planes = (thumbnails @ TO_YCBCR.T).transpose(0, 3, 1, 2)
-    directions = []
-    for channels, grid in ((planes[:, :1], LUMA_GRID), (planes[:, 1:], CHROMA_GRID)):
-        cells = _resampling(grid, abs(view)) @ channels @ _resampling(grid, view).T
-        across, down = np.diff(cells, axis=3), np.diff(cells, axis=2)
-        gradients = np.concatenate([across[:, :, 1:] + across[:, :, :-1], down[..., 1:] + down[..., :-1]], 1) / 2
-        strengths = np.sqrt(np.square(gradients).sum(1, keepdims=True) + NOISE**2)
-        directions.append((gradients / strengths).reshape(len(thumbnails), -1))
-    edges = np.concatenate(directions, 1)
-    return edges @ _projection(edges.shape[1])
+def matching_hashes(queries: Hashes, known: Hashes) -> Indices:
+    """[2, pairs]: the index of a query, and that of a known image of which it is a copy."""
+    query_bits, known_bits = (np.unpackbits(hashes, axis=1).astype(np.float32) for hashes in (queries, known))
+    nearest, distances = _nearest(query_bits, known_bits)
+    sample = np.random.default_rng(0).permutation(known_bits)[:LEAF]
+    rank = min(len(sample) - 1, max(ORDINARY_RANK, len(sample) // 20))
+    ordinary = np.concatenate([np.sort(_distances(chunk, sample))[:, rank] for chunk in _chunks(query_bits)])
+    allowed = np.minimum(MOST_DIFFERING * query_bits.sum(1), (ordinary - HASH_MARGIN) / 3)
+    rows, places = np.nonzero(distances < allowed[:, None])
+    return np.array([rows, nearest[rows, places]])
 
 
-def _cosines_needed(with_sample: NDArray[np.float32]) -> NDArray[np.float32]:
-    """For each row of cosines with a sample of the set, the least that makes a match."""
-    count = with_sample.shape[1]
-    rank = min(count, max(FEWEST_NEIGHBOURS, round(NEIGHBOUR_SHARE * count)))
-    ordinary = np.partition(with_sample, -rank, axis=1)[:, -rank].clip(0)
-    return np.minimum(SURE_COSINE, 1 - DISTANCE_RATIO * (1 - ordinary))
+def _aligned_pairs(thumbnails: Thumbnails) -> Indices:
+    """[2, pairs]. Colours survive turning and cropping, so they choose the neighbours. Detail then decides."""
+    colours = np.concatenate([_colours(chunk) for chunk in _chunks(thumbnails)])
+    neighbours, distances = _nearest(colours, colours)
+    details = np.concatenate([_detail(chunk) for chunk in _chunks(thumbnails)])
+    shared = details.sum(0) ** 2 / (len(details) + ORDINARY_RANK)  # what a few images share may be their subject
+    details *= 1 - shared / (np.square(details).sum(0) + 1)  # an edge that all have is a frame's
+    side = WINDOW + 2 * SHIFT
+    grids = (details @ _sampling(side).T).reshape(-1, side, side)
+    windows = sliding_window_view(grids, (WINDOW, WINDOW), axis=(1, 2))  # each image's, at every shift
+
+    cosines = np.zeros(neighbours.shape, np.float32)
+    for chunk in _chunks(np.arange(len(details))):
+        views = (details[chunk] @ _view_sampling().T).reshape(len(chunk), -1, WINDOW**2)
+        views /= _lengths(views)
+        for index, own in zip(chunk, views, strict=True):
+            others = windows[neighbours[index]].reshape(-1, WINDOW**2)
+            best = (own @ others.T).max(0) / _lengths(others)[:, 0]
+            cosines[index] = best.reshape(neighbours.shape[1], -1).max(1)
+
+    ordinary = np.sort(cosines)[:, -min(ORDINARY_RANK, cosines.shape[1])]
+    matched = cosines >= np.maximum(LEAST_COSINE, ordinary + COSINE_MARGIN)[:, None]
+    rows, places = np.nonzero(matched & (distances <= MOST_COLOUR_CHANGE**2 * colours.shape[1]))
+    return np.array([rows, neighbours[rows, places]])
+
+
+def _colours(thumbnails: Thumbnails) -> Floats:
+    """Quantiles of each channel and of their differences, whatever the brightness. Turning blackens the edges."""
+    pixels = thumbnails[:, 3:-3, 3:-3].reshape(len(thumbnails), -1, 3).astype(np.float32)
+    pixels /= pixels.mean((1, 2), keepdims=True) + 1
+    channels = np.concatenate([pixels, pixels[..., ::2] - (pixels @ LUMA)[..., None]], 2)
+    return np.sort(channels, 1)[:, 20::45].reshape(len(thumbnails), -1)
+
+
+def _detail(thumbnails: Thumbnails) -> Floats:
+    """Band-passed brightness, levelled so that a faint edge counts nearly as much as a strong one."""
+    luma = thumbnails @ LUMA
+    detail = _blurred(luma, 0.7) - _blurred(luma, 1.6)
+    return (detail / np.sqrt(_blurred(detail**2, 1.6) + 4)).reshape(len(thumbnails), -1)
+
+
+def _blurred(images: Floats, sigma: float) -> Floats:
+    places = np.arange(THUMBNAIL_SIZE, dtype=np.float32)
+    weights = np.exp(-0.5 * ((places[:, None] - places) / sigma) ** 2)
+    weights /= weights.sum(1, keepdims=True)
+    return weights @ images @ weights.T
+
+
+@cache
+def _view_sampling() -> Floats:
+    return np.concatenate([_sampling(WINDOW, *view) for view in product(ANGLES, ZOOMS, (1, -1))])
+
+
+def _sampling(side: int, degrees: float = 0, zoom: float = 1, mirror: int = 1) -> Floats:
+    """[side², THUMBNAIL_SIZE²]: the bilinear weights of each cell in a grid that lies so on a thumbnail."""
+    steps = (np.arange(side) - (side - 1) / 2) * CELL * zoom
+    cells = (mirror * steps + 1j * steps[:, None]).ravel() * np.exp(1j * np.radians(degrees))
+    pixels = np.arange(THUMBNAIL_SIZE) - (THUMBNAIL_SIZE - 1) / 2
+    down, across = ((1 - np.abs(places[:, None] - pixels)).clip(0) for places in (cells.imag, cells.real))
+    return (down[:, :, None] * across[:, None]).reshape(side**2, -1).astype(np.float32)
+
+
+def _nearest(queries: Floats, known: Floats) -> tuple[Indices, Floats]:
+    """Each query's nearest rows of `known` among those that random trees put beside it, and their squared distances."""
+    count, random = min(NEIGHBOURS, len(known)), np.random.default_rng(0)
+    nearest = np.zeros((len(queries), count), np.int64)
+    distances = np.full(nearest.shape, np.inf, np.float32)
+    for _ in range(TREES if len(known) > LEAF else 1):
+        for rows, columns in _leaves(queries, known, np.arange(len(queries)), np.arange(len(known)), random):
+            # Those found so far compete again, unless they are in this leaf and so would appear twice.
+            earlier = np.where(np.isin(nearest[rows], columns), np.inf, distances[rows])
+            candidates = np.hstack([nearest[rows], np.tile(columns, (len(rows), 1))])
+            found = np.hstack([earlier, _distances(queries[rows], known[columns])])
+            best = np.argpartition(found, count - 1)[:, :count]
+            nearest[rows], distances[rows] = (np.take_along_axis(each, best, 1) for each in (candidates, found))
+    return nearest, distances
 
 
 def _leaves(
-    copies: Descriptors, originals: Descriptors, rows: Indices, columns: Indices, random: np.random.Generator
+    queries: Floats, known: Floats, rows: Indices, columns: Indices, random: np.random.Generator
 ) -> Iterator[tuple[Indices, Indices]]:
-    """Halve the originals along a random axis until few are left. Each copy follows the half that it falls in."""
+    """Halve the known `columns` along a random direction until few are left. Each query follows its own half."""
     if len(columns) <= LEAF:
-        yield rows, columns
+        yield from ((chunk, columns) for chunk in _chunks(rows))
         return
-    axis, half = random.integers(WIDTH), len(columns) // 2
-    columns = columns[np.argpartition(originals[columns, axis], half)]
-    below = copies[rows, axis] < originals[columns[half], axis]
-    yield from _leaves(copies, originals, rows[below], columns[:half], random)
-    yield from _leaves(copies, originals, rows[~below], columns[half:], random)
+    direction, half = random.standard_normal(known.shape[1], np.float32), len(columns) // 2
+    heights = known[columns] @ direction
+    order = np.argpartition(heights, half)
+    below = queries[rows] @ direction < heights[order[half]]
+    yield from _leaves(queries, known, rows[below], columns[order[:half]], random)
+    yield from _leaves(queries, known, rows[~below], columns[order[half:]], random)
 
 
 def _union(groups: Indices, pairs: Indices) -> Indices:
@@ -147,19 +182,14 @@ def _union(groups: Indices, pairs: Indices) -> Indices:
     return groups
 
 
+def _distances(rows: Floats, columns: Floats) -> Floats:
+    """Squared. For bits, that is how many differ."""
+    return np.square(rows).sum(1, keepdims=True) - 2 * rows @ columns.T + np.square(columns).sum(1)
+
+
+def _lengths(rows: Floats) -> Floats:
+    return np.sqrt(np.einsum("...i,...i", rows, rows) + 1)[..., None]  # the 1 keeps a blank row from matching
+
+
 def _chunks(rows: NDArray) -> list[NDArray]:
     return np.array_split(rows, 1 + len(rows) // LEAF)
-
-
-@cache
-def _resampling(grid: int, view: float) -> NDArray[np.float32]:
-    """[grid, THUMBNAIL_SIZE]: each cell's weights along one side."""
-    cells = ((np.arange(grid) + 0.5) / grid - 0.5) * view
-    pixels = (np.arange(THUMBNAIL_SIZE) + 0.5) / THUMBNAIL_SIZE - 0.5
-    weights = (1 - np.abs(cells[:, None] - pixels) * grid / abs(view)).clip(0)
-    return (weights / weights.sum(1, keepdims=True)).astype(np.float32)
-
-
-@cache
-def _projection(width: int) -> NDArray[np.float32]:
-    return np.random.default_rng(0).standard_normal((width, WIDTH), np.float32) / WIDTH**0.5

@@ -6,7 +6,6 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
@@ -15,8 +14,8 @@ from pathlib import Path
 IMAGE_SUFFIXES = {".apng", ".avif", ".heic", ".heif", ".hif", ".jfif", ".mpo", ".webp"} | {
     suffix for suffix, kind in mimetypes.types_map.items() if kind.startswith("image/")
 }
-# Pictures that the decoder cannot read. Camera raw files are TIFF inside, where it would find only a thumbnail.
-OTHER_PICTURE_SUFFIXES = {
+# Images that the decoder cannot read. Camera raw files are TIFF inside, where it would find only a thumbnail.
+UNSUPPORTED_SUFFIXES = {
     *(".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".raw", ".rw2"),
     *(".dcm", ".dicom", ".exr", ".fits", ".hdr", ".j2k", ".jp2", ".jxl", ".nii", ".pcx", ".psd", ".qoi", ".tga"),
 }
@@ -25,98 +24,63 @@ CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__", "Icon\r", "LICEN
 SORTED_UP_TO = 10_000  # entries of one folder; a larger one is streamed in the file system's order
 
 
-class Exclusion:
-    """The globs of `--exclude`, and what they have left out so far."""
+class Root:
+    """The folder from which the paths within a data set start, and the globs of `--exclude`."""
 
-    def __init__(self, root: Path = Path(), globs: Iterable[str] = ()) -> None:
-        self._root = root
-        self._patterns = {glob: _pattern(glob) for glob in globs}
-        self.left_out: set[str] = set()
-        self.unused = list(self._patterns)
+    def __init__(self, path: Path, exclude: Iterable[str] = ()) -> None:
+        self.path = path
+        self.excluded: set[str] = set()  # so far
+        self.unused_globs = list(exclude)
+        self._patterns = {glob: _pattern(glob) for glob in exclude}
 
-    def takes(self, name: str) -> bool:
-        """Whether a path within the data set is left out."""
-        if not self._patterns:
-            return False
+    @cached_property
+    def all_names(self) -> list[str]:
+        """What `walk` finds, as paths within the data set."""
+        start = len(os.path.join(self.path, ""))  # noqa: PTH118 - pathlib drops the last slash
+        return sorted(path[start:].replace(os.sep, "/") for path in walk(str(self.path)) if path[start:])
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [name for name in self.all_names if not self.excludes(name)]
+
+    def excludes(self, name: str) -> bool:
         name = unicodedata.normalize("NFC", name).replace("\\", "/")
         matching = [glob for glob, pattern in self._patterns.items() if pattern.match(name)]
         if matching:
-            self.unused = [glob for glob in self.unused if glob not in matching]
+            self.unused_globs = [glob for glob in self.unused_globs if glob not in matching]
             if not name.endswith("/"):
-                self.left_out.add(name)
+                self.excluded.add(name)
         return bool(matching)
 
-    def takes_file(self, file: str | Path) -> bool:
-        return bool(self._patterns) and self.takes(os.path.relpath(file, self._root))
 
-    def empties(self, folder: "Folder") -> bool:
-        """Whether a folder has no images left, and so is neither a class nor a split."""
-        if not self._patterns or any(folder.images()):
-            return False
-        whole = Folder(folder.path, above=folder.above)
-        return self.takes(f"{os.path.relpath(folder.path, self._root)}/") or any(
-            map(self.takes_file, whole.all_files())
-        )
+def walk(folder: str, above: frozenset[Path] = frozenset()) -> Iterator[str]:
+    """Every file and dead link but clutter, in constant memory, and each empty folder with a slash at its end.
+
+    Links are followed, unless they lead back to one of the folders `above`.
+    """
+    above |= {Path(folder).resolve()}
+    with os.scandir(folder) as listing:
+        entries = (entry for entry in listing if not entry.name.startswith(".") and entry.name not in CLUTTER)
+        first = sorted(islice(entries, SORTED_UP_TO), key=lambda entry: entry.name)
+        if not first:
+            yield f"{folder}/"
+        for entry in chain(first, entries):
+            if entry.is_dir():
+                if Path(entry.path).resolve() not in above:
+                    yield from walk(entry.path, above)
+            elif entry.is_file() or entry.is_symlink():
+                yield entry.path
 
 
-@dataclass(frozen=True)
-class Folder:
-    """A folder without its clutter, and without what is excluded. Links are followed, but not in circles."""
-
-    path: Path
-    exclusion: Exclusion = field(default_factory=Exclusion)
-    above: frozenset[Path] = frozenset()  # the real paths of the folders that led here
-
-    @property
-    def name(self) -> str:
-        return self.path.name
-
-    @property
-    def subfolders(self) -> list["Folder"]:
-        return self._listing[0]
-
-    @property
-    def loose_files(self) -> list[str]:
-        """Those that lie in none of `subfolders`."""
-        return self._listing[1]
-
-    def all_files(self) -> Iterator[str]:
-        """Every file and dead link at any depth, in constant memory."""
-        for entry in self._entries():
-            yield from entry.all_files() if isinstance(entry, Folder) else [entry]
-
-    def images(self) -> Iterator[str]:
-        return filter(is_image_name, self.all_files())
-
-    @cached_property
-    def _listing(self) -> tuple[list["Folder"], list[str]]:
-        folders, files = [], []
-        for entry in self._entries():
-            if isinstance(entry, str):
-                files.append(entry)
-            elif self.exclusion.empties(entry):
-                files += entry.all_files()
-            else:
-                folders.append(entry)
-        return sorted(folders, key=lambda folder: folder.name), files
-
-    def _entries(self) -> Iterator["Folder | str"]:
-        above = self.above | {self.path.resolve()}
-        with os.scandir(self.path) as listing:
-            entries = (entry for entry in listing if not entry.name.startswith(".") and entry.name not in CLUTTER)
-            first = sorted(islice(entries, SORTED_UP_TO), key=lambda entry: entry.name)
-            for entry in chain(first, entries):
-                if entry.is_dir():
-                    if Path(entry.path).resolve() not in above:
-                        yield Folder(Path(entry.path), self.exclusion, above)
-                elif (entry.is_file() or entry.is_symlink()) and not self.exclusion.takes_file(entry.path):
-                    yield entry.path
+def image_files(folder: Path) -> Iterator[str]:
+    return filter(is_image_name, walk(str(folder)))
 
 
 def is_image_name(file: str) -> bool:
     """A file with no suffix may be an image too."""
-    suffix = suffix_of(file)
-    return not suffix or (suffix in IMAGE_SUFFIXES and suffix not in OTHER_PICTURE_SUFFIXES)
+    if suffix := suffix_of(file):
+        return suffix in IMAGE_SUFFIXES and suffix not in UNSUPPORTED_SUFFIXES
+    return not file.endswith("/")
 
 
 def suffix_of(file: str) -> str:

@@ -1,106 +1,104 @@
-"""What only the pixels show: unreadable files, copies across splits or classes, and nearly black 16-bit images."""
+"""What only the pixels show: unreadable files, masks, copies across splits or classes, and nearly black images."""
 
+import glob
+import re
+import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bplat.card import Geometry, Resize
-from bplat.data.checks.classes import repeating_classes
-from bplat.data.duplicates import THUMBNAIL_SIZE
-from bplat.data.findings import count_of, skip_warnings
-from bplat.data.loading import Loaded, load, warn_of
+from bplat.data.loading import THUMBNAIL, Identity, load
 from bplat.data.names import ordered
-from bplat.data.samples import Dataset, Sample
-from bplat.data.seen import file_digests
-from bplat.errors import BplatError, ImageTooLargeError, UnsupportedImageError
-from bplat.images.fit import PADDING
+from bplat.data.samples import Dataset, DataWarning, Sample, count_of, skip_warnings
+from bplat.errors import BplatError
 from bplat.progress import short_list
 
-NEARLY_BLACK = 32  # of 255, for an image's brightest pixel; 12-bit values in a 16-bit file reach 16
-LISTED = 20  # unreadable files that get a line each; the rest are only counted
-REASONS = {
-    UnsupportedImageError: "their format is not supported",
-    ImageTooLargeError: "they are too large",
-    FileNotFoundError: "their files are missing",
-    OSError: "their files cannot be opened",
-    Exception: "they are damaged",
-}
-
-
-class Inspection:
-    """Loads a data set's splits and takes notes on the way, so that nothing is decoded twice."""
-
-    def __init__(self, *, quiet: bool = False) -> None:
-        self.skipped: dict[str, list[str]] = defaultdict(list)  # the names of the unreadable images, by reason
-        self._lines_left = 0 if quiet else LISTED
-        self._contents: dict[str, list[tuple[Sample, str]]] = {}  # each image with its content's digest, by split
-        self._training_files: set[str] = set()
-        self._deep = 0
-        self._dark: list[str] = []
-
-    def load(self, split: str, samples: Sequence[Sample], geometry: Geometry, description: str) -> Iterator[Loaded]:
-        self._contents[split] = []
-        for item in load(samples, geometry, description, self._skip):
-            self._note(split, item, geometry.resize)
-            yield item
-
-    def warnings(self, dataset: Dataset) -> list[str]:
-        """A split that was not loaded is compared with the training images by its files' bytes."""
-        lines = skip_warnings(self.skipped)
-        lines += repeating_classes(chain.from_iterable(self._contents.values()))
-        for split in ("val", "test"):
-            if copies := self._copies(split, dataset.splits.get(split, [])):
-                lines.append(f"copies of training images flatter the score of the {split} split: {count_of(copies)}")
-        if self._dark and len(self._dark) >= self._deep / 2:
-            lines.append(
-                "these 16-bit or 32-bit files use so little of their range that they come out nearly black, "
-                f"so rescale them to fill it: {count_of(self._dark)}"
-            )
-        return lines
-
-    def _note(self, split: str, item: Loaded, resize: Resize) -> None:
-        self._contents[split].append((item.sample, item.content))
-        if split == "train":
-            self._training_files.add(item.digest)
-        if item.deep:
-            self._deep += 1
-            picture = item.pixels[(item.pixels != PADDING).any(-1)] if resize == "pad" else item.pixels
-            if picture.max(initial=0) <= NEARLY_BLACK:
-                self._dark.append(item.sample.name)
-
-    def _skip(self, sample: Sample, error: Exception) -> None:
-        reason = next(reason for kind, reason in REASONS.items() if isinstance(error, kind))
-        self.skipped[reason].append(sample.name)
-        if self._lines_left:
-            self._lines_left -= 1
-            warn_of(sample, error)
-
-    def _copies(self, split: str, samples: list[Sample]) -> list[str]:
-        if split in self._contents:
-            trained_on = {content for _, content in self._contents.get("train", [])}
-            return [sample.name for sample, content in self._contents[split] if content in trained_on]
-        digests = file_digests(samples)
-        return [sample.name for sample, found in zip(samples, digests, strict=True) if found in self._training_files]
+NEARLY_ALL = 0.9
+FEWEST_MASKS = 3
 
 
 def inspected(dataset: Dataset, on_thumbnail: Callable[[NDArray[np.uint8]], None] = lambda _: None) -> Dataset:
-    """Decode every image once. The result holds those that can be read, and the warnings about their pixels."""
-    inspection = Inspection(quiet=True)
-    splits: dict[str, list[Sample]] = {split: [] for split in dataset.splits}
-    for split, samples in dataset.splits.items():
-        for item in inspection.load(split, samples, Geometry(THUMBNAIL_SIZE), "reading images"):
-            splits[split].append(item.sample)
-            on_thumbnail(item.pixels)
-    if not any(splits.values()):
-        raise BplatError(f"none of the images in {dataset.name} can be read: {inspection.warnings(dataset)[0]}")
-    warnings = dataset.warnings + inspection.warnings(dataset)
-    listed, readable = ({sample.label for sample in each.get("train", [])} for each in (dataset.splits, splits))
-    if lost := ordered(listed - readable):
-        warnings.append(f"no training image of {short_list(lost)} can be read")
+    """Decode every image once, split by split. The result skips the unreadable, and warns of the others' pixels."""
+    unreadable: list[Sample] = []
+    listed = [sample for samples in dataset.splits.values() for sample in samples]
+    images = [item.identity for item in load(listed, THUMBNAIL, "reading images", unreadable)]
+    if not images:
+        raise BplatError(f"none of the images in {dataset.name} can be read: {skip_warnings(unreadable)[0]}")
+    for image in images:
+        on_thumbnail(image.thumbnail)
+    rows = [*(image.sample for image in images), *(row for row in dataset.rows if row.skipped), *unreadable]
+
+    warnings = [*dataset.warnings, *skip_warnings(unreadable), *pixel_warnings(images), *_leaks(images)]
+    if lost := ordered(dataset.labels("train") - replace(dataset, rows=rows).labels("train")):
+        warnings.append(DataWarning("classes", f"no training image of {short_list(lost)} can be read"))
     if len(dataset.classes) == 1:
-        warnings.append(f"there is one class, {dataset.classes[0]}: a classifier needs at least two")
-    return replace(dataset, splits=splits, skipped=dataset.skipped | inspection.skipped, warnings=warnings)
+        warnings.append(DataWarning("classes", f"there is one class, {dataset.classes[0]}: a classifier needs two"))
+    return replace(dataset, rows=rows, warnings=warnings)
+
+
+def pixel_warnings(images: Sequence[Identity]) -> Iterator[DataWarning]:
+    names = [image.sample.name for image in images]
+    yield from _repeating_classes(images, names)
+
+    photographed = {_number(image.sample.name) for image in images if not image.is_flat}
+    masks = [image.sample.name for image in images if image.is_flat and _number(image.sample.name) in photographed]
+    if len(masks) >= FEWEST_MASKS and (advice := _how_to_exclude(masks, names)):
+        yield DataWarning("pixels", f"{count_of(masks)} look like masks of others, and are read as images{advice}")
+
+    if dark := [image.sample.name for image in images if image.is_dark]:
+        problem = "these 16-bit or 32-bit files use so little of their range that they come out nearly black"
+        yield DataWarning("pixels", f"{problem}, so rescale them to fill it: {count_of(dark)}")
+
+
+def _leaks(images: Sequence[Identity]) -> Iterator[DataWarning]:
+    """Those that equal pixels or a given group show. Training also looks for near-duplicates."""
+    train = [image for image in images if image.sample.split == "train"]
+    contents, groups = {image.content for image in train}, {image.sample.group for image in train} - {""}
+    for split in ("val", "test"):
+        related = [image.sample for image in images if image.content in contents or image.sample.group in groups]
+        if names := [sample.name for sample in related if sample.split == split]:
+            problem = f"copies of training images, or in a group with some, will not count in the {split} split's score"
+            yield DataWarning("leak", f"{problem}: {count_of(names)}")
+
+
+def _repeating_classes(images: Sequence[Identity], names: list[str]) -> Iterator[DataWarning]:
+    """Classes such as `all`, `favourites` or an archive's copy of itself."""
+    members, classes_of = defaultdict(list), defaultdict(set)
+    for image in images:
+        members[image.sample.label].append(image)
+        classes_of[image.content].add(image.sample.label)
+
+    def sharers(label: str) -> list[str]:
+        return ordered(other for image in members[label] for other in classes_of[image.content] if other != label)
+
+    # A copy and its original repeat each other. The copy spans more classes, or has the longer name.
+    for label in sorted(members, key=lambda label: (len(sharers(label)), len(label)), reverse=True):
+        repeated = [image.sample.name for image in members[label] if len(classes_of[image.content]) > 1]
+        if len(repeated) >= NEARLY_ALL * len(members[label]):
+            problem = f"the class {label} only repeats images of {short_list(sharers(label))}"
+            yield DataWarning("classes", problem + _how_to_exclude(repeated, names))
+            for image in members[label]:
+                classes_of[image.content].discard(label)
+
+
+def _how_to_exclude(unwanted: list[str], names: list[str]) -> str:
+    """A flag whose glob takes nearly all of the `unwanted` and little else: by a folder, a word or a suffix."""
+    path = PurePosixPath(unwanted[0])
+    patterns = [f"{'*/' if depth else ''}{glob.escape(folder)}/*" for depth, folder in enumerate(path.parts[:-1])]
+    patterns += [f"*{glob.escape(word)}*{path.suffix}" for word in re.findall(r"[\W_]?[^\W\d_]+", f"/{path.stem}")]
+    for pattern in [*patterns, f"*{path.suffix}"]:
+        matched = {name for name in names if fnmatchcase(name, pattern)}
+        if len(matched.intersection(unwanted)) >= NEARLY_ALL * max(len(matched), len(unwanted)):
+            return f": pass --exclude {shlex.quote(pattern)} to leave them out"
+    return ""
+
+
+def _number(name: str) -> str:
+    """What a mask's name shares with its photograph's: its numbers, or else its first word."""
+    stem = PurePosixPath(name).stem
+    return " ".join(re.findall("[0-9]+", stem)) or re.split(r"[\W_]", stem)[0]

@@ -34,8 +34,12 @@ def first_split(names: Iterable[str]) -> str | None:
 
 def is_split_name(name: str) -> bool:
     """True of `training_set`, which says nothing else, and false of `bullet_train`."""
-    telling = [word for word in words_of(name) if not FILLER.fullmatch(word)]
-    return len(telling) == 1 and split_of(name) is not None
+    return split_of(name) is not None and not other_words(name)
+
+
+def other_words(name: str) -> tuple[str, ...]:
+    """What a name says besides its split."""
+    return tuple(word for word in words_of(name) if not split_of(word) and not FILLER.fullmatch(word))
 
 
 def class_name(text: str) -> str:

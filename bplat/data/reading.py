@@ -1,33 +1,5 @@
-"""The user's last word on how a data set is read. Every command that reads one takes these flags."""
+"""The former name of `DataOptions`."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from bplat.data.options import DataOptions
 
-from bplat.errors import BplatError
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What is left unset is guessed. `Reading(**asdict(reading))` is equal to it, also after a trip through JSON."""
-
-    label_column: str | None = None
-    path_column: str | None = None
-    exclude: Sequence[str] | None = None  # globs, kept as a list
-    layout: str | None = None
-    group: str | None = None  # a column's title, or a regular expression
-
-    def __post_init__(self) -> None:
-        globs = [self.exclude] if isinstance(self.exclude, str) else self.exclude or []
-        object.__setattr__(self, "exclude", list(globs) or None)
-        if self.layout not in (None, "folders"):
-            raise BplatError(f"layout must be folders, not {self.layout!r}")
-        if self.layout and (self.label_column or self.path_column):
-            raise BplatError("--layout folders reads no table, so --label-column and --path-column do not apply")
-
-    def flags(self) -> list[str]:
-        """The words of a command line that reads the data in the same way."""
-        words = []
-        for name, value in asdict(self).items():
-            for text in [value] if isinstance(value, str) else value or []:
-                words += ["--" + name.replace("_", "-"), text]
-        return words
+Reading = DataOptions

@@ -1,23 +1,44 @@
-"""What every reader produces."""
+"""A data set as one table, with a row for each image. Every layout is read into it."""
 
 import hashlib
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Literal, Self
+
+from bplat.data.files import suffix_of
+from bplat.data.names import SPLITS
+from bplat.progress import short_list
+
+WarningKind = Literal["skipped", "layout", "classes", "groups", "pixels", "leak"]
+
+
+class DataWarning(str):
+    """A sentence for the user. Code goes by its `kind`, and never by its words."""
+
+    kind: WarningKind
+
+    def __new__(cls, kind: WarningKind, text: str) -> Self:
+        warning = super().__new__(cls, text)
+        warning.kind = kind
+        return warning
 
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """An encoded image."""
+    """One row: an encoded image."""
 
     name: str  # its path within the data set, or its shard and row
     label: str
     file: str
-    group: str = ""  # shared by the pictures of one part, patient or video; empty if none was given
+    group: str = ""  # shared by the images of one part, patient or video; empty if none was given
     packed: Callable[[], bytes] | None = None  # reads an image that is not a file of its own
+    split: str = "train"
+    skipped: str = ""  # why it is left out
 
     def read(self) -> bytes:
         return self.packed() if self.packed else Path(self.file).read_bytes()
@@ -25,15 +46,50 @@ class Sample:
 
 @dataclass(frozen=True)
 class Dataset:
-    name: str
-    classes: list[str]
-    splits: dict[str, list[Sample]]  # of train, val and test; data without splits is all "train"
-    layout: str = ""  # what was recognised, in words
+    rows: list[Sample]
+    layout: str  # what was recognised, in words
+    name: str = ""
+    classes: list[str] = field(default_factory=list)  # a layout gives them only if the data states their order
     columns: dict[str, str] = field(default_factory=dict)  # the titles of the path, label, split and group columns
-    skipped: dict[str, list[str]] = field(default_factory=dict)  # the names of the images left out, by reason
-    other_files: dict[str, int] = field(default_factory=dict)  # how many files are not images, by suffix
-    warnings: list[str] = field(default_factory=list)
+    spare_columns: dict[str, dict[str, str]] = field(default_factory=dict)  # the other cells, by title and image
+    tables: list[Path] = field(default_factory=list)  # the label files that were read
+    other_files: list[str] = field(default_factory=list)  # that are not images, as paths within the data set
     excluded: int = 0  # files that `--exclude` left out
+    warnings: list[DataWarning] = field(default_factory=list)
+    label_error: str = ""  # why the labels cannot be used, which matters only where they are needed
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        return [row for row in self.rows if not row.skipped]
+
+    @cached_property
+    def splits(self) -> dict[str, list[Sample]]:
+        """Those of train, val and test that have images. Data without splits is all "train"."""
+        by_split = {split: [row for row in self.samples if row.split == split] for split in SPLITS}
+        return {split: samples for split, samples in by_split.items() if samples}
+
+    @property
+    def skipped(self) -> dict[str, list[str]]:
+        return names_by_reason(self.rows)
+
+    @property
+    def group_count(self) -> int:
+        return len({row.group for row in self.samples} - {""})
+
+    def labels(self, split: str | None = None) -> set[str]:
+        return {row.label for row in self.samples if split in (None, row.split)} - {""}
+
+    def describe(self) -> list[str]:
+        """How it was read."""
+        other_files = sorted(Counter(map(suffix_of, self.other_files)).items())
+        facts = {
+            "layout": self.layout,
+            "columns": "; ".join(f"{role} from {title}" for role, title in self.columns.items()),
+            "groups": self.group_count,
+            "files left out by --exclude": self.excluded,
+            "files that are not images": short_list([f"{n} {suffix or 'suffixless'}" for suffix, n in other_files]),
+        }
+        return [f"{title}: {fact}" for title, fact in facts.items() if fact]
 
 
 class Spool:
@@ -59,6 +115,26 @@ class Spool:
         with self._path.open("rb") as file:
             file.seek(start)
             return file.read(length)
+
+
+def names_by_reason(rows: Iterable[Sample]) -> dict[str, list[str]]:
+    """The rows that are skipped."""
+    names = defaultdict(list)
+    for row in rows:
+        if row.skipped:
+            names[row.skipped].append(row.name)
+    return dict(names)
+
+
+def skip_warnings(rows: Iterable[Sample]) -> list[DataWarning]:
+    skipped = names_by_reason(rows).items()
+    return [DataWarning("skipped", f"skipped {count_of(names)} because {reason}") for reason, names in skipped]
+
+
+def count_of(names: Sequence[str]) -> str:
+    """`1 image (a.png)`, or `20 images (a.png, b.png, ...)`."""
+    examples = ", ".join(names[:2]) + (", ..." if len(names) > 2 else "")
+    return f"{len(names):,} image{'' if len(names) == 1 else 's'} ({examples})"
 
 
 def digest(data: bytes) -> str:

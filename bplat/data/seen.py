@@ -1,143 +1,124 @@
-"""What a model has seen: its card's record of the files, what a new run inherits, and what is fair to score."""
+"""A card's record of the images that a model has seen, and which others are therefore fair to score."""
 
 import base64
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+import numpy as np
 
 from bplat.card import Card
-from bplat.data.loading import load
-from bplat.data.samples import Dataset, Sample, digest, fingerprint
-from bplat.errors import BplatError, ImageError
-from bplat.images.fit import to_input
+from bplat.data.duplicates import HASH_BYTES, matching_hashes, perceptual_hash
+from bplat.data.loading import Identity
+from bplat.data.released import presumed_training_files
+from bplat.data.samples import Dataset, Sample, digest
+from bplat.errors import BplatError
 from bplat.parallel import map_ahead
 
-PREFIX_BYTES = 5  # of each file's digest; against a million files, one stranger in a million is taken for one of them
+PREFIX_BYTES = 5  # of each digest; against a million of them, one stranger in a million is taken for a known image
 PARTIAL = "partial:"
 
 
 @dataclass(frozen=True)
-class Seen:
-    prefixes: frozenset[str] = frozenset()
+class ImageRecord:
+    """A set of images. It knows each by its file's bytes, by its pixels, and by its looks once it is saved again."""
+
+    digests: frozenset[str] = frozenset()  # the first bytes of each, in hexadecimal
+    hashes: frozenset[str] = frozenset()  # perceptual
     complete: bool = True  # False if the weights descend from a checkpoint that kept no record
 
-    def __contains__(self, digest: str) -> bool:
-        return digest[: 2 * PREFIX_BYTES] in self.prefixes
+    def __contains__(self, file_digest: str) -> bool:
+        return file_digest[: 2 * PREFIX_BYTES] in self.digests
 
-    def __or__(self, other: "Seen") -> "Seen":
-        return Seen(self.prefixes | other.prefixes, self.complete and other.complete)
+    def __or__(self, other: "ImageRecord") -> "ImageRecord":
+        return ImageRecord(self.digests | other.digests, self.hashes | other.hashes, self.complete and other.complete)
+
+    def recognises(self, images: Sequence[Identity]) -> set[int]:
+        """Their indices."""
+        found = {index for index, image in enumerate(images) if image.digest in self or image.content in self}
+        others = [index for index in range(len(images)) if index not in found]
+        if others and self.hashes:
+            known = np.frombuffer(bytes.fromhex("".join(sorted(self.hashes))), np.uint8).reshape(-1, HASH_BYTES)
+            queries = np.stack([perceptual_hash(images[index].thumbnail) for index in others])
+            found.update(others[query] for query in matching_hashes(queries, known)[0])
+        return found
 
     @classmethod
-    def of_files(cls, digests: Iterable[str]) -> "Seen":
-        return cls(frozenset(digest[: 2 * PREFIX_BYTES] for digest in digests))
+    def of(cls, images: Sequence[Identity]) -> "ImageRecord":
+        digests = _prefixes(each for image in images for each in (image.digest, image.content))
+        return cls(digests, frozenset(perceptual_hash(image.thumbnail).tobytes().hex() for image in images))
 
     @classmethod
-    def of_card(cls, card: Card) -> "Seen":
-        text = card.training.seen if card.training else None
-        if text is None:
+    def seen_by(cls, card: Card, samples: Sequence[Sample] = (), digests: Sequence[str] = ()) -> "ImageRecord":
+        """A card that keeps no record may still be shown to have trained on `samples`, whose files have `digests`."""
+        if card.training is None:
             return cls(complete=not card.trained)
-        try:
-            packed = base64.b64decode(text.removeprefix(PARTIAL), validate=True)
-        except ValueError as error:
-            raise BplatError(f"the card of {card.name} has a damaged record of its training images") from error
-        return cls(frozenset(packed.hex(" ", PREFIX_BYTES).split()), complete=not text.startswith(PARTIAL))
+        if (text := card.training.seen) is None:
+            return cls(_prefixes(presumed_training_files(card, samples, digests)), complete=False)
+        hashes = _unpacked(card.training.seen_hashes, HASH_BYTES)
+        return cls(_unpacked(text.removeprefix(PARTIAL), PREFIX_BYTES), hashes, not text.startswith(PARTIAL))
 
-    def to_text(self) -> str:
-        packed = base64.b64encode(bytes.fromhex("".join(sorted(self.prefixes)))).decode()
-        return packed if self.complete else PARTIAL + packed
+    @classmethod
+    def held_out_by(cls, card: Card) -> "ImageRecord":
+        if card.training is None:
+            return cls()
+        return cls(_prefixes(card.training.held_out), _unpacked(card.training.held_out_hashes, HASH_BYTES))
 
-
-@dataclass(frozen=True)
-class Lineage:
-    seen: Seen = field(default_factory=Seen)
-    held_out: frozenset[str] = frozenset()
-
-
-def inherit(ancestors: Sequence[Card], samples: Sequence[Sample], digests: Sequence[str]) -> Lineage:
-    """`samples` are this run's training split, with the `digests` of their files."""
-    seen, held_out = Seen(), set[str]()
-    for card in ancestors:
-        record = Seen.of_card(card)
-        if card.training and card.training.seen is None:
-            record |= _presumed(card, samples, digests)
-        seen |= record
-        held_out.update(card.training.held_out if card.training else ())
-    return Lineage(seen, frozenset(digest for digest in held_out if digest not in seen))
-
-
-def _presumed(card: Card, samples: Sequence[Sample], digests: Sequence[str]) -> Seen:
-    """With no record, a checkpoint that knows this data is taken to have trained on all that it did not hold out."""
-    assert card.training
-    held_out, classes = set(card.training.held_out), set(card.classes)
-    if held_out.isdisjoint(digests) and fingerprint(digests) != card.training.fingerprint:
-        return Seen()
-    files = zip(samples, digests, strict=True)
-    return Seen.of_files(digest for sample, digest in files if sample.label in classes and digest not in held_out)
+    def to_text(self) -> tuple[str, str]:
+        """The digests and the hashes, as a card stores them."""
+        digests, hashes = (bytes.fromhex("".join(sorted(each))) for each in (self.digests, self.hashes))
+        return ("" if self.complete else PARTIAL) + base64.b64encode(digests).decode(), base64.b64encode(
+            hashes
+        ).decode()
 
 
 @dataclass(frozen=True)
 class Selection:
     split: str  # test, val, held-out, unseen, train or all
     samples: list[Sample]
-    warnings: list[str] = field(default_factory=list)
-    left_out: int = 0  # since a model trained on them
+    trained_on: list[Sample]  # the rest of that split
 
 
 def for_scoring(dataset: Dataset, card: Card, split: str = "auto", baseline: Card | None = None) -> Selection:
-    """By default the test split, else the validation split, else all the images, without those that were trained on.
+    """By default the test split, else the validation split, else all the images, less the files that were trained on.
 
-    Training images are scored, with a warning, only if they were asked for or are all that there is. With a
-    `baseline`, what either model trained on is never scored.
+    Training files are chosen only if they were asked for or are all that there is. This decodes nothing, so copies of
+    them are still among the samples.
     """
-    cards = [card, baseline] if baseline else [card]
-    candidates = _candidates(dataset, card, split)
-    warnings = []
-    for name, samples in candidates:
-        # A card with no record recognises its training images only as a whole, with those that it held out.
-        among = dataset.splits["train"] if name == "train" else samples
-        trained = {sample for each in cards for sample in trained_on(among, each)}
-        unseen = [sample for sample in samples if sample not in trained]
-        left_out = len(samples) - len(unseen)
-        if split in ("train", "all") and not baseline and left_out:
-            if card.training and card.training.seen is None:  # it cannot tell which files were unreadable
-                left_out = min(left_out, card.training.images)
-            return Selection(name, samples, [_flattery(left_out, len(samples))])
-        if left_out and name in ("test", "val"):
-            who = "one of the models" if baseline else "the model"
-            warnings.append(f"left out {left_out} of the {name} split's images, since {who} trained on them")
-        if unseen:
-            if name == "unseen":
-                name = "held-out" if _were_held_out(unseen, card) else "unseen" if left_out else "all"
-            if name not in ("test", "val", "held-out"):
-                warnings += [_unrecorded(each) for each in cards if not Seen.of_card(each).complete]
-            elif left_out and card.training and card.training.seen is None and left_out != card.training.images:
-                warnings.append(f"{card.name} does not record what it trained on, so only what it held out is scored")
-            return Selection(name, unseen, warnings, left_out)
+    train = dataset.splits.get("train", [])
+    candidates = {name: dataset.splits.get(name, []) for name in ("test", "val") if split in ("auto", name)}
+    if split == "auto":
+        candidates["unseen"] = train
+    elif split == "all":
+        candidates["all"] = dataset.samples
+    elif split == "train":
+        candidates["train"] = split_by_card(train, card)[1]
+    elif split == "val" and "val" not in dataset.splits:
+        candidates["held-out"] = split_by_card(train, card)[0]
+    candidates = {name: samples for name, samples in candidates.items() if samples}
     if not candidates:
         raise BplatError(f"{dataset.name} has no {split} split")
-    if baseline:
-        raise BplatError(f"{card.name} or {baseline.name} trained on each of these images, so compare them on others")
-    name, samples = candidates[0]
-    return Selection("train" if name == "unseen" else name, samples, [_flattery(len(samples), len(samples))])
+
+    for name, samples in candidates.items():
+        trained = trained_on(samples, [card, baseline] if baseline else [card])
+        if len(trained) < len(samples) and (baseline or split not in ("train", "all")):
+            unseen = [sample for sample in samples if sample not in trained]
+            return Selection("all" if name == "unseen" and not trained else name, unseen, list(trained))
+    name, samples = next(iter(candidates.items()))
+    return Selection("train" if name == "unseen" else name, samples, [])
 
 
-def trained_on(samples: Sequence[Sample], card: Card) -> list[Sample]:
-    """Those of the samples whose files the weights trained on."""
-    if card.training is None:
-        return []
-    digests, seen = file_digests(samples), Seen.of_card(card)
-    if card.training.seen is None and _are_its_training_files(samples, digests, card):
-        seen = Seen.of_files(set(digests) - {"", *card.training.held_out})
-    return [sample for sample, found in zip(samples, digests, strict=True) if found in seen]
+def trained_on(samples: Sequence[Sample], cards: Sequence[Card]) -> dict[Sample, str]:
+    """Those of the samples whose files any of the cards records, each with its digest."""
+    digests = file_digests(samples) if any(card.training for card in cards) else [""] * len(samples)
+    records = [ImageRecord.seen_by(card, samples, digests) for card in cards]
+    return {sample: file for sample, file in zip(samples, digests, strict=True) if any(file in r for r in records)}
 
 
 def split_by_card(samples: list[Sample], card: Card) -> tuple[list[Sample], list[Sample]]:
     """The samples that training held out, and the others."""
-    if card.training is None:
-        return [], samples
-    held_out, files = set(card.training.held_out), list(zip(samples, file_digests(samples), strict=True))
-    held = [sample for sample, found in files if found in held_out]
-    return held, [sample for sample, found in files if found not in held_out]
+    held_out, files = ImageRecord.held_out_by(card), list(zip(samples, file_digests(samples), strict=True))
+    held = [sample for sample, file in files if file in held_out]
+    return held, [sample for sample, file in files if file not in held_out]
 
 
 def file_digests(samples: Sequence[Sample]) -> list[str]:
@@ -152,52 +133,17 @@ def file_digests(samples: Sequence[Sample]) -> list[str]:
     return list(map_ahead(attempt, samples))
 
 
-def _candidates(dataset: Dataset, card: Card, split: str) -> list[tuple[str, list[Sample]]]:
-    """The named sets of images that `split` may mean, the best first."""
-    train = dataset.splits.get("train", [])
-    found = [(name, dataset.splits.get(name, [])) for name in ("test", "val") if split in ("auto", name)]
-    if split == "auto":
-        found.append(("unseen", train))
-    elif split == "all":
-        found.append(("all", [sample for samples in dataset.splits.values() for sample in samples]))
-    elif split == "train":
-        found.append(("train", split_by_card(train, card)[1]))
-    elif split == "val" and "val" not in dataset.splits:
-        found.append(("held-out", split_by_card(train, card)[0]))
-    return [(name, samples) for name, samples in found if samples]
+def _prefixes(digests: Iterable[str]) -> frozenset[str]:
+    return frozenset(each[: 2 * PREFIX_BYTES] for each in digests if each)
 
 
-def _were_held_out(samples: list[Sample], card: Card) -> bool:
-    """Whether training held out every one of them that it could read."""
-
-    def is_readable(sample: Sample) -> bool:
-        with suppress(ImageError, OSError):
-            to_input(sample.read(), card.geometry)
-            return True
-        return False
-
-    held, rest = split_by_card(samples, card)
-    return bool(held) and not any(map(is_readable, rest))
+def _packed(hexadecimals: Iterable[str]) -> str:
+    return base64.b64encode(bytes.fromhex("".join(sorted(hexadecimals)))).decode()
 
 
-def _flattery(trained: int, total: int) -> str:
-    return f"{trained} of these {total} images are training images, so the score flatters the model"
-
-
-def _unrecorded(card: Card) -> str:
-    return f"{card.name} does not record all that it trained on: if that includes these, the score flatters it"
-
-
-def _are_its_training_files(samples: Sequence[Sample], digests: list[str], card: Card) -> bool:
-    """A card of version 0.1 knows only its held-out files, and a fingerprint of all those that could be decoded."""
-    assert card.training
-    if held_out := set(card.training.held_out):
-        expected = len(held_out) / (len(held_out) + card.training.images)
-        found = sum(digest in held_out for digest in digests)
-        return found >= min(2, len(held_out)) and found / len(digests) >= expected / 2
-    if fingerprint(filter(None, digests)) == card.training.fingerprint:
-        return True
-    if not card.training.images < len(samples) <= 2 * card.training.images:
-        return False
-    decoded = load(samples, card.geometry, "looking for training images")
-    return fingerprint(item.digest for item in decoded) == card.training.fingerprint
+def _unpacked(text: str, size: int) -> frozenset[str]:
+    """From base64 to the hexadecimal of each `size` bytes."""
+    try:
+        return frozenset(base64.b64decode(text, validate=True).hex(" ", size).split())
+    except ValueError as error:
+        raise BplatError("the model card is damaged: its record of training images cannot be read") from error

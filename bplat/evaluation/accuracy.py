@@ -1,6 +1,6 @@
 """Accuracy, overall and for each class, with 95% intervals.
 
-Related pictures tend to be right or wrong together, so an interval counts groups of them, and not files.
+Related images tend to be right or wrong together, so an interval counts groups of them, and not files.
 """
 
 import math

@@ -21,7 +21,7 @@ class Answer:
     sample: Sample
     predicted: str
     score: float
-    positive_score: float | None = None  # that of the class that --positive names
+    positive_score: float = 0.0  # that of the class, or classes, of the name that --positive gives
 
     @property
     def right(self) -> bool:
@@ -38,7 +38,7 @@ class ConfusedPair:
 def answer_for(sample: Sample, logits: NDArray[np.float32], card: Card, positive: str | None = None) -> Answer:
     """The best class, with the score that the service would give it."""
     ranked = top_predictions(logits, card, 1 if positive is None else len(card.classes))
-    positive_score = next((prediction.score for prediction in ranked if prediction.label == positive), None)
+    positive_score = sum(prediction.score for prediction in ranked if prediction.label == positive)
     return Answer(sample, ranked[0].label, ranked[0].score, positive_score)
 
 

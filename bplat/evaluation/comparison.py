@@ -31,7 +31,7 @@ class Comparison:
     verdict: str
 
 
-def compare(answers: Sequence[Answer], baseline: Sequence[Answer], groups: Sequence[int], name: str) -> Comparison:
+def compare(answers: Sequence[Answer], baseline: Sequence[Answer], groups: Sequence[str], name: str) -> Comparison:
     """The three sequences are in step."""
     pairs = list(zip(answers, baseline, strict=True))
     images = Counter(answer.sample.label for answer in answers)

@@ -3,25 +3,24 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import compress
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bplat.card import Card
-from bplat.data.duplicates import leak_warning, related, thumbnail
-from bplat.data.loading import load
-from bplat.data.reading import Reading
-from bplat.data.samples import Dataset, Sample
-from bplat.data.seen import Selection, for_scoring, trained_on
+from bplat.data.loading import Identity, group_names, load
+from bplat.data.options import DataOptions
+from bplat.data.samples import Dataset, Sample, count_of
+from bplat.data.seen import ImageRecord, for_scoring, trained_on
 from bplat.data.sources import open_dataset
 from bplat.errors import BplatError
 from bplat.evaluation.accuracy import numbered
 from bplat.evaluation.answers import Answer, answer_for, write_mistakes
 from bplat.evaluation.comparison import compare
 from bplat.evaluation.confidence import alarms_for
-from bplat.evaluation.summary import Evaluation, summarise
+from bplat.evaluation.summary import Evaluation, WholeSplit, summarise
 from bplat.files import MISTAKES, check_output
 from bplat.parallel import batched
 from bplat.progress import note, short_list, warn
@@ -32,7 +31,6 @@ BATCH = 32
 MOST_COMPARED = 10_000  # images of a train split; decoding more would take far longer than scoring
 
 AnyPath = str | PathLike[str]
-Thumbnail = NDArray[np.uint8]
 
 
 def evaluate(
@@ -43,6 +41,8 @@ def evaluate(
     mistakes: AnyPath | None = None,
     baseline: AnyPath | None = None,
     positive: str | None = None,
+    min_top1: float | None = None,
+    fail_if_worse: bool = False,
     label_column: str | None = None,
     path_column: str | None = None,
     exclude: Sequence[str] | None = None,
@@ -56,42 +56,74 @@ def evaluate(
 
     The keywords are the flags of `bplat eval`. `mistakes` is a CSV file to write, with a row for each wrong answer.
     `baseline` is a model to compare with, and `positive` a class whose misses and false alarms are counted.
+    If `min_top1` or `fail_if_worse` is not met, the result's `failures` say so.
     """
     if split not in SPLITS:
         raise BplatError(f"unknown split {split!r}: use {', '.join(SPLITS)}")
+    if min_top1 is not None and not 0 <= min_top1 <= 1:
+        raise BplatError(f"--min-top1 is a share from 0 to 1, such as 0.9, and not {min_top1:g}")
+    if fail_if_worse and baseline is None:
+        raise BplatError("--fail-if-worse needs a --baseline to compare with")
+    options = DataOptions(label_column, path_column, exclude, layout, group)
+    dataset = open_dataset(Path(data), options, need_train=split in ("val", "train", "all"))
     if mistakes is not None:
-        check_output(Path(mistakes), MISTAKES, data)
-    reading = Reading(label_column, path_column, exclude, layout, group)
-    dataset = open_dataset(Path(data), reading, need_train=split in ("val", "train", "all"))
+        check_output(Path(mistakes), MISTAKES, *dataset.tables)
     with (
         load_model(model, backend, device, threads) as loaded,
         # `backend` is for the model under test: the baseline may be another kind of file.
         nullcontext() if baseline is None else load_model(baseline, "auto", device, threads) as old,
     ):
-        card = loaded.card
+        card, cards = loaded.card, [each.card for each in (loaded, old) if each]
         chosen = for_scoring(dataset, card, split, old.card if old else None)
-        _check_classes(chosen.samples, card, positive)
+        is_users_split = chosen.split in ("test", "val")  # a benchmark wants a figure for the whole of it
+        samples = dataset.splits[chosen.split] if is_users_split else chosen.samples
+        _check_classes(samples, card, positive)
         if old:
-            _check_baseline(chosen.samples, old.card)
-        for line in chosen.warnings:
-            warn(line)
-        answers, thumbnails = _answers(loaded, chosen.samples, positive)
-        samples = [answer.sample for answer in answers]
-        old_answers = _answers(old, samples)[0] if old else []
-        cards = [card, old.card] if old else [card]
-    groups = _groups(samples, thumbnails, _training_images(dataset, chosen, cards), card)
+            _check_baseline(samples, old.card)
+        all_answers, images = _answers(loaded, samples, positive)
+        old_answers = _answers(old, [image.sample for image in images])[0] if old else []
+    if old and len(old_answers) < len(images):
+        raise BplatError("some images could be read for the model but not for the baseline: --exclude them")
 
-    result = replace(summarise(answers, card, chosen.split, groups), left_out=chosen.left_out)
+    all_groups, fair = _groups(images, dataset, cards)
+    related = [image.sample.name for image, is_fair in zip(images, fair, strict=True) if not is_fair]
+    if old and not any(fair):
+        raise BplatError(f"{card.name} or {cards[1].name} trained on each of these images, so compare them on others")
+    if related and (not any(fair) or (split in ("train", "all") and not old)):
+        warn(f"{len(related)} of these {len(images)} images are training images or related, so the score flatters")
+        fair = [True] * len(images)
+    elif related:
+        warn(f"left out {count_of(related)}, since training saw them or related ones")
+    answers, groups = list(compress(all_answers, fair)), list(compress(all_groups, fair))
+
+    name = chosen.split
+    if name in ("unseen", "all") and split == "auto":
+        held_out = ImageRecord.held_out_by(card).recognises(list(compress(images, fair)))
+        name = "held-out" if len(held_out) == len(answers) else "unseen" if len(answers) < len(images) else name
+    for each in cards if name in ("unseen", "all") else []:
+        if not ImageRecord.seen_by(each).complete:
+            warn(f"{each.name} does not record all that it trained on: if that includes these, the score flatters it")
+    left_out = len(images) - len(answers) + (0 if is_users_split else len(chosen.trained_on))
+    result = replace(summarise(answers, card, name, groups), left_out=left_out)
+
+    if is_users_split and left_out:
+        whole = summarise(all_answers, card, name, all_groups)
+        result = replace(result, whole_split=WholeSplit(whole.images, whole.top1, whole.balanced))
     if positive is not None:
         scores = np.array([answer.positive_score for answer in answers])
-        is_positive = np.array([sample.label == positive for sample in samples])
+        is_positive = np.array([answer.sample.label == positive for answer in answers])
         result = replace(result, positive=alarms_for(positive, scores, is_positive, numbered(groups)))
-    if old_answers:
-        if len(old_answers) < len(answers):
-            raise BplatError("some images could be read for the model but not for the baseline: --exclude them")
-        result = replace(result, baseline=compare(answers, old_answers, groups, cards[1].name))
+    if old:
+        result = replace(result, baseline=compare(answers, list(compress(old_answers, fair)), groups, cards[1].name))
     if mistakes is not None:
         write_mistakes(Path(mistakes), answers)
+
+    if min_top1 is not None and result.top1 < min_top1:
+        result.failures.append(f"top-1 is {result.top1:.2%}, which is below --min-top1 {min_top1:g}")
+    if min_top1 is not None and split == "auto" and len(related) == len(images):
+        result.failures.append("--min-top1 cannot be shown on training images: score others")
+    if fail_if_worse and result.baseline and result.baseline.difference_interval[1] < 0:
+        result.failures.append(result.baseline.verdict)
     return result
 
 
@@ -116,39 +148,34 @@ def _check_baseline(samples: Sequence[Sample], card: Card) -> None:
 
 def _answers(
     model: LoadedModel, samples: Sequence[Sample], positive: str | None = None
-) -> tuple[list[Answer], list[Thumbnail]]:
+) -> tuple[list[Answer], list[Identity]]:
     """Each batch's logits are dropped at once, so memory does not grow with images times classes."""
-    card, answers, thumbnails = model.card, [], []
+    card, answers, images = model.card, [], []
     for batch in batched(load(samples, card.geometry, "scoring"), BATCH):
         logits = model.logits(np.stack([item.pixels for item in batch]))
         answers += [answer_for(item.sample, row, card, positive) for item, row in zip(batch, logits, strict=True)]
-        thumbnails += [thumbnail(item.pixels) for item in batch]
+        images += [item.identity for item in batch]
     if not answers:
         raise BplatError("none of the images could be read")
-    return answers, thumbnails
+    return answers, images
 
 
-def _training_images(dataset: Dataset, chosen: Selection, cards: Sequence[Card]) -> list[Sample]:
-    """The images of the train split that were trained on, and are not being scored."""
-    train, scored = dataset.splits.get("train", []), set(chosen.samples)
-    if scored.issuperset(train):
-        return []
-    if len(train) > MOST_COMPARED:
-        note(f"with over {MOST_COMPARED:,} training images, near-copies of them are not looked for: use `bplat audit`")
-        return []
-    trained = {sample for card in cards for sample in trained_on(train, card)} - scored
-    return [sample for sample in train if sample in trained]
+def _groups(images: list[Identity], dataset: Dataset, cards: Sequence[Card]) -> tuple[list[str], list[bool]]:
+    """Each image's group, and whether it is fair to score: no card records any image of that group.
 
+    The training files that are at hand join the search, which then finds their turned and cropped copies too.
+    """
+    scored, train = {image.sample for image in images}, dataset.splits.get("train", [])
+    if len(train) > MOST_COMPARED and not scored.issuperset(train):
+        note(f"with over {MOST_COMPARED:,} training images, only the card's record is searched for related ones")
+        train = []
+    trained = trained_on(train, cards)
+    others = load([sample for sample in trained if sample not in scored], cards[0].geometry, "reading training images")
+    everything = images + [item.identity for item in others]
 
-def _groups(samples: list[Sample], thumbnails: list[Thumbnail], trained: list[Sample], card: Card) -> list[int]:
-    """The group of each scored image. It warns of those that share one with a `trained` image."""
-    everything, pictures = list(samples), list(thumbnails)
-    for item in load(trained, card.geometry, "looking for related pictures"):
-        everything.append(item.sample)
-        pictures.append(thumbnail(item.pixels))
-    found = related(everything, pictures)
-    groups, trained_groups = found[: len(samples)], set(found[len(samples) :])
-    leaked = [sample for sample, group in zip(samples, groups, strict=True) if group in trained_groups]
-    for line in leak_warning(leaked, len(samples), "scored"):
-        warn(line)
-    return groups
+    seen = {index for index, image in enumerate(everything) if image.sample in trained}
+    for card in cards:
+        seen |= ImageRecord.seen_by(card).recognises(images)
+    groups = group_names(everything)
+    seen_groups = {groups[index] for index in seen}
+    return groups[: len(images)], [group not in seen_groups for group in groups[: len(images)]]

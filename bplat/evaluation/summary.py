@@ -1,7 +1,7 @@
 """Every figure that `bplat eval` and the training report give."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -10,6 +10,15 @@ from bplat.evaluation.accuracy import Scores, numbered, score_predictions
 from bplat.evaluation.answers import Answer, ConfusedPair, most_confused
 from bplat.evaluation.comparison import Comparison
 from bplat.evaluation.confidence import CutOff, Kept, Positive, calibration_error, cut_offs, kept_at_min_scores
+
+
+@dataclass(frozen=True)
+class WholeSplit:
+    """The figures for a benchmark, which count the images that are related to training images too."""
+
+    images: int
+    top1: float
+    balanced: float
 
 
 @dataclass(frozen=True)
@@ -24,9 +33,11 @@ class Evaluation(Scores):
     calibration_error: float
     cut_offs: list[CutOff]
     min_scores: list[Kept]
-    left_out: int = 0  # images that were trained on
+    left_out: int = 0  # images that were trained on, or are related to such
+    whole_split: WholeSplit | None = None  # if any were left out of the user's own split
     positive: Positive | None = None
     baseline: Comparison | None = None
+    failures: list[str] = field(default_factory=list)  # of --min-top1 and --fail-if-worse
 
 
 def summarise(
@@ -34,12 +45,13 @@ def summarise(
 ) -> Evaluation:
     """Related images have equal `groups`. Without them, each image is independent."""
     numbers = numbered(groups or range(len(answers)))
-    indices = {name: index for index, name in enumerate(card.classes)}
+    classes = list(dict.fromkeys(card.classes))  # an imported model may repeat a name
+    indices = {name: index for index, name in enumerate(classes)}
     labels = np.array([indices[answer.sample.label] for answer in answers])
     predicted = np.array([indices[answer.predicted] for answer in answers])
     confidence = np.array([answer.score for answer in answers])
     right = labels == predicted
-    accuracy = score_predictions(labels, predicted, numbers, card.classes)
+    accuracy = score_predictions(labels, predicted, numbers, classes)
     return Evaluation(
         **vars(accuracy),
         model=card.name,

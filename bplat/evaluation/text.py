@@ -26,13 +26,15 @@ def _accuracy(result: Evaluation) -> list[str]:
     groups = f" in {result.groups} independent groups" if result.groups < result.images else ""
     lines = [f"split: {result.split}, {result.images} images{groups}; 95% intervals are in brackets"]
     if result.left_out:
-        lines.append(f"left out: {result.left_out} images that were trained on")
-    return [
-        *lines,
+        lines.append(f"left out: {result.left_out} images that were trained on, or are related to such")
+    lines.append(
         f"top-1: {with_interval(result.top1, result.top1_interval, 2)}, "
         f"balanced: {with_interval(result.balanced, result.balanced_interval, 2)}, "
-        f"the largest class: {result.largest_class:.2%}",
-    ]
+        f"the largest class: {result.largest_class:.2%}"
+    )
+    if whole := result.whole_split:
+        lines.append(f"the whole split, {whole.images} images: top-1 {whole.top1:.2%}, balanced {whole.balanced:.2%}")
+    return lines
 
 
 def _classes(result: Evaluation) -> list[str]:
@@ -40,7 +42,7 @@ def _classes(result: Evaluation) -> list[str]:
     for row in result.classes:
         precision = with_interval(row.precision, row.precision_interval)
         rows.append((row.label, str(row.images), precision, with_interval(row.recall, row.recall_interval)))
-    return _table(rows)
+    return aligned(rows)
 
 
 def _mistakes(result: Evaluation) -> list[str]:
@@ -57,7 +59,7 @@ def _confidence(result: Evaluation) -> list[str]:
         rows.append((f"{row.min_score:g}", f"{row.kept:.1%}", with_interval(row.right, row.right_interval)))
     return [
         f"calibration error: {result.calibration_error:.3f} ({temperature})",
-        *_table(rows),
+        *aligned(rows),
         RULE,
         *(f"{cut_off.precision:.0%} precision: {cut_off.verdict}" for cut_off in result.cut_offs),
         *([TO_PROVE] if any(cut_off.more_images for cut_off in result.cut_offs) else []),
@@ -71,7 +73,7 @@ def _alarms(positive: Positive) -> list[str]:
         miss_rate = with_interval(row.miss_rate, row.miss_rate_interval)
         false_alarm_rate = with_interval(row.false_alarm_rate, row.false_alarm_rate_interval)
         rows.append((f"{row.threshold:g}", str(row.misses), miss_rate, str(row.false_alarms), false_alarm_rate))
-    return [f"with an alarm whenever the score of {printable(positive.label)} reaches the threshold:", *_table(rows)]
+    return [f"with an alarm whenever the score of {printable(positive.label)} reaches the threshold:", *aligned(rows)]
 
 
 def _comparison(baseline: Comparison) -> list[str]:
@@ -86,13 +88,13 @@ def _comparison(baseline: Comparison) -> list[str]:
         change = 100 * (row.fixed - row.broken) / row.images
         rows.append((row.label, str(row.images), str(row.fixed), str(row.broken), f"{change:+.1f}"))
     if baseline.classes:
-        lines += _table(rows)
+        lines += aligned(rows)
     if len(baseline.classes) > CHANGES_SHOWN:
         lines.append(f"and {len(baseline.classes) - CHANGES_SHOWN} more classes, which --json lists")
     return [*lines, baseline.verdict]
 
 
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     """The first column is set to the left. On a terminal, a Japanese character is two cells wide."""
     rows = [[printable(cell) for cell in row] for row in rows]
     first_width, *widths = (max(map(cell_len, column)) for column in zip(*rows, strict=True))

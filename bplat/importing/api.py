@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from bplat.card import Card, Interpolation, Precision, Resize
-from bplat.data.reading import Reading
+from bplat.data.options import DataOptions
 from bplat.data.sources import open_dataset
 from bplat.errors import BplatError, first_line
 from bplat.evaluation import evaluate
@@ -27,7 +27,7 @@ from bplat.machine import release_freed_memory, usable_cores
 from bplat.model.checkpoint import serialise
 from bplat.progress import printable
 from bplat.runtime.torch_backend import torch_threads
-from bplat.training.recipe import _parse_setting as parse_setting
+from bplat.training.recipe import parse_setting
 
 AnyPath = str | PathLike[str]
 Taken = dict[str, tuple[Any, str]]  # each setting's value, and where it came from
@@ -85,7 +85,7 @@ def import_model(
     colours = parse_numbers("--mean", mean), parse_numbers("--std", std)
     flags = Preprocessing(img_size, resize, parse_number("--crop-pct", crop_pct), interpolation, *colours, bgr or None)
     names = _read_classes(classes)
-    splits = open_dataset(Path(data), Reading(**reading), need_train=False).splits if data else {}
+    splits = open_dataset(Path(data), DataOptions(**reading), need_train=False).splits if data else {}
     samples = [sample for split in splits.values() for sample in split]
     photographs = [*proof.bundled_photographs(), *proof.ordinary_photographs(samples)]
 

@@ -16,7 +16,8 @@ from bplat.evaluation.comparison import compare, paired_interval
 from bplat.evaluation.confidence import alarms_for, calibration_error, cut_offs
 from bplat.evaluation.summary import summarise
 from bplat.evaluation.text import as_text
-from tests.pictures import CAT, drawn_png
+from bplat.model.checkpoint import load_checkpoint, save_checkpoint
+from tests.pictures import CAT, ROOT, drawn_png, write_classes
 
 
 @pytest.fixture(scope="module")
@@ -250,3 +251,29 @@ def test_eval_reads_the_columns_that_it_is_told_to(cli, pets):
     Path("pets.csv").write_text("shot,guess,truth\npets/cat/a.jpg,dog,cat\n")
     columns = ["--path-column", "shot", "--label-column", "truth"]
     assert "top-1: 100.00% (20.65 to 100.00)" in cli("eval", "--data", "pets.csv", *columns, "--threads", 1).out
+
+
+def test_a_script_gets_the_result_and_a_failing_status_below_its_bar(cli, pets):
+    flags = ["eval", "--data", pets, "--threads", 1, "--json"]
+    assert cli(*flags, "--min-top1", 0.5).code == 0
+    failed = cli(*flags, "--min-top1", 0.6)
+    assert (failed.code, json.loads(failed.out)["top1"]) == (1, 0.5) and "below --min-top1 0.6" in failed.err
+    assert "a share from 0 to 1" in cli(*flags, "--min-top1", 90).err
+    assert "needs a --baseline" in cli(*flags, "--fail-if-worse").err
+
+
+def test_only_a_clearly_worse_model_fails_against_its_baseline(cli):
+    good = ROOT / "tests/released/tiny.safetensors"
+    model, card = load_checkpoint(good)
+    save_checkpoint(Path("bad.safetensors"), model.state_dict(), replace(card, classes=card.classes[::-1]))
+    flags = ["eval", "--data", write_classes(Path("new"), {"blue": 10, "red": 10}), "--fail-if-worse", "--threads", 1]
+    worse = cli(*flags, "--model", "bad.safetensors", "--baseline", good)
+    assert worse.code == 1 and "is worse than the baseline" in worse.out
+    assert cli(*flags, "--model", good, "--baseline", good).code == 0
+
+
+def test_classes_that_share_a_name_count_as_one(classifier):
+    card = replace(classifier.card, classes=["crane", "dog", "crane"], temperature=None)
+    answers = [answer_for(Sample("x", "crane", ""), np.log(row), card, "crane") for row in ([5, 2, 3], [3, 2, 5])]
+    assert [answer.positive_score for answer in answers] == pytest.approx([0.8, 0.8])
+    assert [(row.label, row.recall) for row in summarise(answers, card, "all").classes] == [("crane", 1), ("dog", None)]

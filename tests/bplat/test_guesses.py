@@ -19,7 +19,7 @@ from PIL import Image, ImageDraw
 
 from bplat import BplatError
 from bplat.data.inspection import inspected
-from bplat.data.reading import Reading
+from bplat.data.options import DataOptions
 from bplat.data.sources import open_dataset, unlabelled_samples
 from bplat.spreadsheet import from_cell, guarded, to_cell
 from tests.bplat.layout_files import CLASSES, FLAT, FOLDERS, LINE, SPLIT, build, images, shard, table, write
@@ -73,7 +73,7 @@ def test_unused_annotations_are_named_in_a_warning_or_in_the_refusal(pattern, fi
     photos(pattern)
     write(f"d/{file}", ANNOTATIONS[file])
     outcome = cli("data", "d")
-    assert f"{file} is not used, though it names at least 12 of the pictures" in outcome.out + outcome.err
+    assert f"at least 12 of the images are named there: {file}" in outcome.out + outcome.err
 
 
 def test_a_file_of_annotations_for_each_picture_is_named_once():
@@ -81,18 +81,12 @@ def test_a_file_of_annotations_for_each_picture_is_named_once():
     for c, i in PETS:
         write(f"d/{c}/{i}.txt", "0 0.5 0.5 0.1 0.1")
     (warning,) = open_dataset("d").warnings
-    assert warning.startswith("12 .txt files (cat/0.txt, cat/1.txt, ...) are not used")
+    assert "named there: cat/0.txt, cat/1.txt, cat/2.txt and 9 more files" in warning
 
 
 def test_bare_numbers_name_pictures_when_most_are_there():
     build([images("d/day{k}/{n}.png"), table("d/grades.json", "", '{{"id": {n}, "grade": "{c}"}}')])
-    assert open_dataset("d").warnings[0].startswith("grades.json is not used")
-
-
-def test_a_table_that_renames_the_pictures_is_not_said_to_lack_them(cli):
-    photos("d/{c} n°{i}.jpg")
-    write("d/project-3.csv", ANNOTATIONS["project-3.csv"])
-    assert "project-3.csv names pictures that are there" in cli("data", "d/project-3.csv").err
+    assert "named there: grades.json" in open_dataset("d").warnings[0]
 
 
 def test_credits_numbers_and_a_table_that_agrees_are_not_called_unused():
@@ -117,7 +111,7 @@ def test_credits_numbers_and_a_table_that_agrees_are_not_called_unused():
 def test_masks_are_counted_and_the_offered_flag_leaves_out_just_them(photo, mask, options, flags):
     photos(f"d/{photo}")
     masks(f"d/{mask}", **options)
-    (warning,) = open_dataset("d").warnings
+    (warning,) = [warning for warning in inspected(open_dataset("d")).warnings if "masks" in warning]
     assert warning.startswith("12 images") and "look like masks" in warning
     assert shlex.split(re.search("pass (.*) to leave", warning)[1])[1::2] == flags
     dataset = open_dataset("d", exclude=flags)
@@ -129,7 +123,7 @@ def test_drawings_are_not_masks_of_each_other_or_of_unrelated_photographs():
     masks("shapes/{c}/{i}.png")
     masks("mixed/drawn/sketch-{c}-10{i}.png")
     photos("mixed/taken/photo-{c}-20{i}.png")
-    assert open_dataset("shapes").warnings == open_dataset("mixed").warnings == []
+    assert "masks" not in warnings_of("shapes") + warnings_of("mixed")
 
 
 @pytest.mark.parametrize(("original", "copy"), [("d", "d/all"), ("d/cat", "d/cat - Copy")])
@@ -197,14 +191,14 @@ def test_exclude_works_in_every_layout(source, steps, glob):
 def test_exclude_settles_namesakes_and_says_when_it_takes_nothing_or_everything():
     build([FLAT, images("d/img/{n}.bmp"), table("d/labels.csv", "id,label\n", "{n},{c}")])
     dataset = open_dataset("d", exclude=["*.bmp", "*.gif"])
-    assert len(listing(dataset)) == 21 and dataset.warnings == ["--exclude '*.gif' matches no path within the data set"]
+    assert len(listing(dataset)) == 21 and dataset.warnings == ["--exclude '*.gif' matches no path"]
     with pytest.raises(BplatError, match="--exclude leaves no images"):
         open_dataset("d", exclude="img")
 
 
 def test_a_reading_survives_json_and_gives_its_flags():
-    reading = Reading(exclude=("*.png", "a b"), group="(.+)_")
-    assert Reading(**json.loads(json.dumps(asdict(reading)))) == reading
+    reading = DataOptions(exclude=("*.png", "a b"), group="(.+)_")
+    assert DataOptions(**json.loads(json.dumps(asdict(reading)))) == reading
     assert reading.flags() == ["--exclude", "*.png", "--exclude", "a b", "--group", "(.+)_"]
 
 
@@ -229,8 +223,6 @@ def test_groups_come_from_a_pattern_or_from_any_tables_column(source, step, grou
 @pytest.mark.parametrize(
     ("header", "line", "words"),
     [
-        ("path,group", LINE, "it is read as the label"),
-        ("path,label,group", LINE + ",{s}", "it is read as the split"),
         ("path,label,group", LINE + ",{is_val}", "2 values are too few"),
         ("path,label,lesion_id,age", LINE + ",{c}-{s},{i}", "pass --group lesion_id"),
     ],
@@ -244,8 +236,8 @@ def test_a_column_that_is_not_used_for_groups_is_warned_of(header, line, words):
 
 def test_pictures_without_a_group_and_groups_in_two_splits_are_warned_of():
     images("d/{s}/{c}/{i}.png")()
-    warnings = " ".join(open_dataset("d", group="(cat|dog)").warnings)
-    assert "no group is given for 7 images" in warnings and "score of the val split: cat, dog" in warnings
+    warnings = warnings_of("d", group="(cat|dog)")
+    assert "no group is given for 7 images" in warnings and "the val split's score: 4 images" in warnings
 
 
 def test_unlabelled_pictures_get_a_group_where_there_is_one():
@@ -256,7 +248,7 @@ def test_unlabelled_pictures_get_a_group_where_there_is_one():
 
 
 @pytest.mark.parametrize(
-    ("group", "cause"), [("patient", "there are path, label"), ("(", "regular expression"), ("(x)", "matches no path")]
+    ("group", "cause"), [("patient", "not a spare column"), ("(", "regular expression"), ("(x)", "matches no path")]
 )
 def test_a_group_that_means_nothing_is_refused(group, cause):
     build([FOLDERS, table("d/x.csv", "path,label\n", LINE)])

@@ -10,13 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from bplat.card import Card, Geometry, Training
-from bplat.data.inspection import Inspection, inspected
+from bplat.card import Card, Training
+from bplat.data.inspection import inspected
 from bplat.data.names import split_of
-from bplat.data.released import as_first_read
+from bplat.data.released import as_the_run_began
 from bplat.data.samples import digest, fingerprint
 from bplat.data.sources import open_dataset, unlabelled_samples
-from bplat.data.summary import short_summary, summarise
 from tests.bplat.layout_files import (
     ALL,
     CLASSES,
@@ -43,7 +42,7 @@ def listed(header, line, footer=""):
 
 
 REFUSED = {
-    "no labels": ("d", each_split(images, "d/SPLIT/{n}.png"), "train has no class folders and no label file"),
+    "no labels": ("d", each_split(images, "d/SPLIT/{n}.png"), "d has no class folders and no label file"),
     "a stray quote": (
         *listed("path,label,note\n", LINE + ",ok", 'img/cat/5.png,cat,"blurry\nx,y,z\n'),
         "line 14: a quote",
@@ -65,8 +64,19 @@ REFUSED = {
     ),
     "a row for each label": (*listed("path,label\n", LINE + "\nimg/{c}/{i}.png,outdoors"), "multi-label"),
     "lists in a shard": ("x.parquet", [shard("x.parquet", label=lambda row: [row["k"], 7])], "multi-label"),
+    "a label beside x and y": (*listed("filename,species,x,y\n", LINE + ",{i},{k}"), "--label-column"),
+    "two titles of labels": (*listed("path,class,category\n", LINE + ",{i}"), "--label-column"),
+    "two columns of images": (
+        *listed("before,after,label\n", "img/cat/{i}.png," + LINE),
+        "before and after in d/x.csv both name images: pass --path-column",
+    ),
+    "classes that are named like splits": (
+        "d",
+        [images("d/valid_ticket/{n}.png", TRAIN), images("d/test_ticket/{n}.png", VAL)],
+        "--layout folders",
+    ),
     "no telling the label": (
-        *listed("path,kind,colour\n", LINE + ",red"),
+        *listed("path,kind,colour\n", LINE + ",{i}"),
         "--label-column with one of path, kind, colour",
     ),
     "no telling the label in a folder": (
@@ -134,15 +144,15 @@ def test_a_label_file_may_hold_absolute_paths():
     assert (len(dataset.splits["train"]), dataset.skipped) == (21, {})
 
 
-def test_a_shards_float_labels_are_whole_numbers_and_nan_is_counted():
+def test_a_shards_float_labels_are_whole_numbers_and_nan_is_counted(cli):
     shard("x.parquet", label=lambda row: float(row["k"] if row["i"] else "nan"))()
-    summary = summarise(inspected(open_dataset("x.parquet")))
+    summary = json.loads(cli("data", "x.parquet", "--json").out)
     assert (summary["classes"], summary["splits"]["train"], summary["skipped"]) == (["0", "1", "2"], 18, 3)
 
 
 def test_the_flags_settle_the_columns(cli):
     build([FOLDERS, FLAT, table("d/x.csv", "image,Other Image,label,Day\n", "img/{n}.png," + LINE + ",{i}", VAL)])
-    assert "--path-column to use Other Image" in cli("data", "d/x.csv").out
+    assert "path from image" in cli("data", "d/x.csv").out
     found = json.loads(cli("data", "d/x.csv", "--json", "--label-column", "day", "--path-column", "other_image").out)
     assert (found["classes"], found["columns"], found["warnings"]) == (
         ["4", "5"],
@@ -174,19 +184,13 @@ def test_the_command_counts_what_can_be_read_and_says_why_the_rest_cannot(cli):
     assert ["dog", "4", "2", "2"] in [line.split() for line in text.splitlines()]
 
 
-@pytest.mark.parametrize("resize", ["squash", "pad"])
 @pytest.mark.parametrize(("brightest", "is_dark"), [(4095, True), (40000, False)])
-def test_training_is_warned_of_dark_sixteen_bit_images_and_of_copies_in_a_split_it_does_not_load(
-    brightest, is_dark, resize
-):
+def test_dark_sixteen_bit_images_and_copies_across_splits_are_warned_of(brightest, is_dark):
     for number, name in enumerate(["train/a/0", "train/b/0"]):
-        write(f"d/{name}.png", encode(np.full((4, 8), brightest - number, np.uint16)))
+        write(f"d/{name}.png", encode(np.full((4, 8), brightest - 500 * number, np.uint16)))
     write("d/test/a/0.png", Path("d/train/a/0.png").read_bytes())
-    dataset, inspection = open_dataset("d"), Inspection()
-    assert len(list(inspection.load("train", dataset.splits["train"], Geometry(8, resize), ""))) == 2
-    warnings = " ".join(inspection.warnings(dataset))
-    assert "test/a/0.png" in warnings and ("nearly black" in warnings) == is_dark
-    assert short_summary(dataset)[-1] == "classes (2): a, b"
+    warnings = {warning.kind: warning for warning in inspected(open_dataset("d")).warnings}
+    assert "test/a/0.png" in warnings["leak"] and ("nearly black" in warnings.get("pixels", "")) == is_dark
 
 
 def test_unlabelled_pictures_come_from_a_folder_a_shard_or_a_list():
@@ -236,7 +240,7 @@ def test_a_released_run_finds_the_files_that_it_began_with(began_with):
     files = [picture(row) for row in fields(began_with)]
     training = Training("x", len(files), 1, {}, fingerprint(map(digest, files)))
     card = Card("x", "bplat_n", {}, 8, "squash", [0] * 3, [1] * 3, CLASSES, True, training=training)
-    assert [sample.read() for sample in as_first_read(open_dataset("d/x.csv"), card).splits["train"]] == files
+    assert [sample.read() for sample in as_the_run_began(card, open_dataset("d/x.csv"))[1].splits["train"]] == files
     write("d/img/cat/0.png", drawn_png(0))
     changed = open_dataset("d/x.csv")
-    assert as_first_read(changed, card) is changed
+    assert as_the_run_began(card, changed)[1] is changed

@@ -110,7 +110,7 @@ READ = {
         "d/img",
         [FOLDERS, table("d/img/metadata.csv", "file_name,text\n", '{c}/{i}.png,"a {c}\non day {i}"')],
         {"train": 21},
-        "metadata.csv, line 2",
+        "metadata.csv is not used for labels",
     ),
     "a test list beside class folders": (
         "d/img",
@@ -150,12 +150,26 @@ READ = {
         [FOLDERS, table("d/x.csv", ",Bild,Art,Teil\n", "{n}," + LINE + ",{s}")],
         SPLIT,
     ),
+    "a status that says valid": (
+        "d/x.csv",
+        [FOLDERS, table("d/x.csv", "path,label,status\n", LINE + ",valid")],
+        {"train": 21},
+    ),
+    "boxes beside class folders, as in Kaggle's ImageNet": (
+        "d",
+        [
+            images("d/ILSVRC/Data/CLS/train/{c}/p{n}.png"),
+            lambda: Path("d/ILSVRC/Annotations").mkdir(),
+            table("d/train_solution.csv", "ImageId,PredictionString\n", "p{n},{c} {n} 2 20 30"),
+        ],
+        {"train": 21},
+        "train_solution.csv is not used for labels",
+    ),
     "no header": ("d/x.csv", [FOLDERS, table("d/x.csv", "", "{s}," + LINE)], SPLIT),
     "fastai's is_valid": (
         "d/x.csv",
         [FOLDERS, table("d/x.csv", "path,label,is_valid\n", LINE + ",{is_val}")],
         {"train": 15, "val": 6},
-        "is_valid is true",
     ),
     "splits in the paths": (
         "d/x.csv",
@@ -166,7 +180,6 @@ READ = {
         "d/x.csv",
         [FOLDERS, table("d/x.csv", "category,path,label\n", "thing," + LINE)],
         {"train": 21},
-        "--label-column to use category",
     ),
     "a class's name and number": (
         "d/x.csv",

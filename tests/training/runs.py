@@ -12,7 +12,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from bplat.model import load_checkpoint
-from bplat.training.modes.scratch import Objective
+from bplat.training.modes.supervised import Objective
 
 TINY = ["--set", "model.width=32", "--set", "model.depth=1", "--batch-size", "8", "--threads", "1", "--device", "cpu"]
 

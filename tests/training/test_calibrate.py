@@ -9,8 +9,8 @@ from bplat.familiarity import Detector
 from bplat.images.drawn import drawn_images
 from bplat.model.pixels import PixelModel
 from bplat.temperature import fit_temperature
-from bplat.training.calibrate import calibrated, unrelated_pictures
-from bplat.training.splits import prepare
+from bplat.training.calibrate import calibrated, unrelated_images
+from bplat.training.setup.splits import prepare
 from tests.models import TINY, lively
 
 
@@ -37,9 +37,9 @@ def test_both_are_fitted_on_the_held_out_images(run):
     assert np.mean(detector.unfamiliar(outputs(drawn_images(range(20), 16))[1])) > 0.8
 
 
-def test_a_check_that_misses_unrelated_pictures_is_left_out_and_the_temperature_stays(run, capsys):
+def test_a_check_that_misses_unrelated_images_is_left_out_and_the_temperature_stays(run, capsys):
     model, card, splits = run
-    unrelated = PixelModel(model, card).outputs(unrelated_pictures(16))
+    unrelated = PixelModel(model, card).outputs(unrelated_images(16))
 
     def like_the_unrelated(split, indices):
         return tuple(rows[indices % len(rows)] for rows in unrelated)

@@ -13,13 +13,17 @@ from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
 from bplat import evaluate
-from bplat.data.duplicates import LEAF, duplicate_groups, thumbnail
-from bplat.data.seen import Seen
+from bplat.data.duplicates import LEAF, duplicate_groups
+from bplat.data.holdout import folds, hold_out
+from bplat.data.loading import THUMBNAIL, load
+from bplat.data.mirrors import mirrored_classes
+from bplat.data.seen import ImageRecord
 from bplat.data.sources import open_dataset, unlabelled_samples
-from bplat.data.split import folds, hold_out
-from bplat.training.splits import prepare, taught_images
+from bplat.images.fit import fit
+from bplat.training.setup.splits import prepare, taught_images
 from tests.pictures import write_classes
 from tests.training.runs import TINY, held_out
+from tests.training.runs import card as card_of
 
 
 def scene(seed):
@@ -61,16 +65,16 @@ def card(bundled):
     return replace(bundled[1], classes=["even", "odd"], training=None)
 
 
-def after(card, splits, bundled, **changes):
+def after(card, splits, bundled):
     """The card that a run on `splits` writes."""
-    record = {"held_out": sorted(splits.withheld), "seen": Seen.of_files(splits.train.digests).to_text(), "groups": 1}
-    return replace(card, training=replace(bundled[1].training, **record | changes))
+    record = {"held_out": splits.val.digests, "seen": ImageRecord.of(splits.train.images).to_text()[0]}
+    return replace(card, training=replace(bundled[1].training, **record))
 
 
 @pytest.mark.parametrize(("scenes", "frame"), [(30, in_a_disc), (LEAF, lambda image: image)])
 def test_the_shots_of_a_scene_are_one_group_and_a_shared_frame_joins_nothing(scenes, frame):
     pictures = [frame(scene(number)) for number in range(scenes)]
-    thumbnails = np.stack([thumbnail(shot(pictures[n % scenes], n)) for n in range(3 * scenes)])
+    thumbnails = np.stack([fit(Image.fromarray(shot(pictures[n % scenes], n)), THUMBNAIL) for n in range(3 * scenes)])
     assert duplicate_groups(thumbnails).tolist() == [*range(scenes)] * 3
 
 
@@ -87,7 +91,7 @@ def test_a_burst_is_held_out_whole_and_counted_once_by_train_and_eval(cli):
 
     write_bursts("data", range(20), shots=[3])
     grown = cli("eval", "--data", "data", "--model", "run/model.safetensors")
-    assert "16 of the 32 scored images are near-copies" in grown.err
+    assert "left out 16 images" in grown.err and "16 images in 4 independent groups" in grown.out
 
 
 def test_a_named_group_is_held_out_whole_though_it_crosses_classes(card):
@@ -97,16 +101,58 @@ def test_a_named_group_is_held_out_whole_though_it_crosses_classes(card):
     assert (len(train), len(val)) == (8, 2) and len(set(splits.val.groups)) == 2
 
 
-def test_near_copies_in_the_users_own_splits_are_counted(card):
+def test_turned_cropped_and_mirrored_copies_are_one_group():
+    random, copies = np.random.default_rng(0), []
+    for number in range(120):
+        left, top = random.uniform(0, 9, 2)
+        turned = scene(number % 30).rotate(random.uniform(-15, 15), Image.Resampling.BICUBIC)
+        copy = np.asarray(turned.resize((32, 32), box=(left, top, left + 55, top + 55)))
+        copies.append(copy[:, :: random.choice([1, -1])])
+    groups = duplicate_groups(np.stack(copies))
+    assert (groups % 30 == np.arange(120) % 30).all() and len(set(groups)) <= 40
+
+
+def test_the_users_own_splits_are_scored_without_related_images_and_then_whole(cli):
     write_bursts("data/train", range(10))
     write_bursts("data/val", range(8, 14), shots=[3])
-    write_bursts("data/test", range(7, 11), shots=[4])
-    leaks = [line.split(" are ")[0] for line in prepare(open_dataset("data"), card, 0, need_val=True).warnings]
-    assert leaks == ["2 of the 6 validation images", "3 of the 4 test images"]
+    write_bursts("data/test", [7, 8, 9, 20, 21], shots=[4])
+    trained = cli("train", "--data", "data", "--out", "run", "--epochs", 1, "--json", *TINY)
+    assert "4 for validation" in trained.err and "the whole validation split scores" in trained.err
+    assert "whole_val_top1" in json.loads(trained.out)["accuracy"]
+
+    shutil.rmtree("data/train")  # the card alone remembers which are related
+    result = evaluate("run/model.safetensors", "data", threads=1)
+    assert (result.split, result.images, result.left_out, result.whole_split.images) == ("test", 2, 3, 5)
+
+
+def test_a_validation_split_that_is_all_related_gives_way_to_a_hold_out(card):
+    write_bursts("data/train", range(10))
+    write_bursts("data/val", range(10), shots=[3])
+    splits = prepare(open_dataset("data"), card, 0, need_val=True)
+    assert splits.held_out and scenes_of(splits.val.samples).isdisjoint(scenes_of(splits.train.samples))
+
+
+def test_classes_that_mirror_each_other_are_not_flipped(cli):
+    for number in range(60):
+        random, (name, direction) = np.random.default_rng(number), [("left", -1), ("right", 1)][number % 2]
+        image = Image.fromarray(random.normal(128, 20, (32, 32)).astype(np.uint8))
+        x, y, reach = random.integers([14, 12, 8], [19, 21, 13]).tolist()
+        tip, tail = x + direction * reach, x - direction * reach
+        ImageDraw.Draw(image).polygon([(tip, y), (tail, y - reach), (tail, y + reach)], 255)
+        Path("arrows", name).mkdir(parents=True, exist_ok=True)
+        image.save(f"arrows/{name}/{number}.png")
+    assert "left and right look like mirror images" in cli("train", "--data", "arrows", "--epochs", 1, *TINY).err
+    cli("train", "--data", "arrows", "--epochs", 1, "--set", "flip=true", "--out", "flipped", *TINY)
+    assert [card_of(run).training.recipe["flip"] for run in ("runs/n", "flipped")] == [False, True]
+
+
+def test_ordinary_classes_do_not_look_mirrored(card):
+    train = prepare(open_dataset(write_bursts("data", range(60), shots=[0])), card, 0, need_val=False).train
+    assert mirrored_classes(train.images, train.groups) is None
 
 
 @pytest.mark.parametrize(
-    ("scenes", "warning"), [([0, 2, 4, 1], "to hold out any of odd"), ([0, 1], "none can be held out")]
+    ("scenes", "warning"), [([0, 2, 4, 1], "to score any of odd"), ([0, 1], "none can be held out")]
 )
 def test_a_class_that_is_one_burst_is_not_scored_and_the_run_says_so(card, scenes, warning):
     splits = prepare(open_dataset(write_bursts("data", scenes)), card, 0, need_val=True)
@@ -120,19 +166,10 @@ def test_new_shots_and_unlabelled_ones_follow_their_scene(card, bundled):
     second = prepare(open_dataset("data"), card, 5, need_val=True, ancestors=[after(card, first, bundled)])
     assert scenes_of(second.val.samples) == scenes_of(first.val.samples) and len(second.val) == 16
 
-    test = open_dataset(write_bursts("test", [20, 21])).splits["train"]
-    images = taught_images(second, unlabelled_samples(write_bursts("more", range(24), shots=[4])), test)
+    test = [item.identity for item in load(unlabelled_samples(write_bursts("test", [20, 21])), THUMBNAIL, "")]
+    more = unlabelled_samples(write_bursts("more", range(24), shots=[4]))
+    images = taught_images(replace(second, reserved=second.reserved + test), more, 32, ImageRecord())
     assert scenes_of(images.samples[len(second.train) :]) == scenes_of(second.train.samples) | {22, 23}
-
-
-def test_a_released_run_resumes_on_its_own_split_folds_and_unlabelled_pictures_and_is_warned(card, bundled):
-    dataset = open_dataset(write_bursts("data", range(10)))
-    everything = prepare(dataset, card, 0, need_val=False)
-    old = after(card, everything, bundled, held_out=everything.train.digests[::3], seen="", groups=None)
-    splits = prepare(dataset, old, 0, need_val=False, resuming=True)
-    assert splits.val.digests == old.training.held_out and splits.train.groups == splits.train.contents
-    assert splits.warnings[0].startswith("10 of the 10 validation images are near-copies")
-    assert len(taught_images(splits, unlabelled_samples(write_bursts("more", range(10), shots=[4])), [])) == 30
 
 
 def test_one_held_out_file_among_new_pictures_does_not_hide_them(colours, first_run):
@@ -146,7 +183,7 @@ def test_one_held_out_file_among_new_pictures_does_not_hide_them(colours, first_
 def test_eval_counts_the_groups_that_it_is_given_and_warns_of_those_that_were_trained_on(cli, colours, first_run):
     scored = cli("eval", "--data", colours, "--model", first_run, "--group", "(.+)/", "--exclude", "red/*", "--json")
     assert (json.loads(scored.out)["images"], json.loads(scored.out)["groups"]) == (8, 2)
-    assert "8 of the 8 scored images are near-copies of, or in one group with, training images" in scored.err
+    assert "8 of these 8 images are training images or related, so the score flatters" in scored.err
 
 
 def test_a_baseline_is_compared_on_what_neither_trained_on(cli, colours, first_run):

@@ -15,8 +15,8 @@ from bplat.photos import bundled_crops
 from bplat.training.augment import normalise
 from bplat.training.inherit.convert import convert
 from bplat.training.inherit.parent import Parent, Streams
-from bplat.training.options import Options
-from bplat.training.setup import new_run
+from bplat.training.setup.options import Options
+from bplat.training.setup.start import new_run
 from tests.pictures import write_classes
 from tests.training.runs import card, in_two_processes, losses, stopped_at, version
 

@@ -5,16 +5,24 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
-from bplat.data.samples import digest
-from bplat.data.seen import Seen
-from bplat.data.split import hold_out
+from bplat import evaluate
+from bplat.card import Geometry
+from bplat.data.duplicates import perceptual_hash
+from bplat.data.holdout import hold_out
+from bplat.data.loading import load
+from bplat.data.seen import ImageRecord
+from bplat.data.sources import unlabelled_samples
 from bplat.model.checkpoint import load_checkpoint, save_checkpoint
-from tests.pictures import write_classes
+from tests.bplat.layout_files import write
+from tests.pictures import encode, write_classes
 from tests.training.runs import TINY, card, held_out
+from tests.training.test_groups import scene, write_bursts
 
 BRIEF = ["--epochs", 1, *TINY]
 
@@ -59,7 +67,7 @@ def test_a_validation_split_loses_the_images_that_an_ancestor_trained_on(cli, co
     write_classes(Path("data/train"), {"blue": 4, "green": 4, "red": 4})
     shutil.copytree(colours, "data/val")
     trained = cli("train", "--data", "data", "--init", first_run, "--out", "second", *BRIEF)
-    assert "48 validation images are not scored" in trained.err and "12 for validation" in trained.err
+    assert "do not count in the score: 48 images" in trained.err and "12 for validation" in trained.err
     scored = cli("eval", "--data", "data", "--model", "second/model.safetensors", "--json")
     assert json.loads(scored.out)["images"] == 12 and "left out 48" in scored.err
 
@@ -75,7 +83,7 @@ def test_a_checkpoint_with_no_record_gets_a_warning_and_keeps_its_split(cli, col
     outcome = cli("train", "--data", grown, "--init", without_record, "--out", "second", *BRIEF)
     assert "does not record all that it trained on" in outcome.err
     assert contents(grown, held_out("second")) == contents(colours, held_out(first_run.parent))
-    assert not Seen.of_card(card("second")).complete
+    assert not ImageRecord.seen_by(card("second")).complete
 
 
 def test_a_corrupt_file_does_not_silence_the_warning_about_training_images(cli, colours, first_run, without_record):
@@ -83,7 +91,7 @@ def test_a_corrupt_file_does_not_silence_the_warning_about_training_images(cli, 
     (data / "red/broken.jpg").write_bytes(b"\xff\xd8\xff")
     for model in (first_run, without_record):
         assert (
-            "48 of these 61 images are training" in cli("eval", "--data", data, "--model", model, "--split", "all").err
+            "48 of these 60 images are training" in cli("eval", "--data", data, "--model", model, "--split", "all").err
         )
 
 
@@ -99,9 +107,38 @@ def test_a_split_keeps_what_was_held_out_and_never_takes_a_copy_of_what_was_seen
     assert {index for index in held if pictures[index] not in trained_on} <= chosen
 
 
-def test_the_record_takes_seven_characters_a_file_and_knows_no_stranger(bundled):
-    known, strangers = ([digest(f"{kind} {n}".encode()) for n in range(3000)] for kind in ("known", "strange"))
-    text = Seen.of_files(known).to_text()
-    seen = Seen.of_card(replace(bundled[1], training=replace(bundled[1].training, seen=text)))
-    assert len(text) <= 7 * len(known)
-    assert seen.complete and all(file in seen for file in known) and not any(file in seen for file in strangers)
+def resaved(source, target, **options):
+    for file in Path(source).glob("*/*"):
+        Path(target, file.parent.name).mkdir(parents=True, exist_ok=True)
+        Image.open(file).save(Path(target, file.parent.name, f"{file.stem}.jpg"), **options)
+    return target
+
+
+def test_a_model_knows_its_images_when_they_are_saved_again(cli):
+    data = write_bursts("data", range(40), shots=[0])
+    cli("train", "--data", data, "--img-size", 32, "--out", "first", *BRIEF)
+    copies = resaved(data, "copies", quality=75, comment="saved again")
+    result = evaluate("first/model.safetensors", copies, threads=1)
+    assert (result.split, result.images, result.left_out) == ("held-out", 8, 32)
+
+    cli("train", "--data", copies, "--init", "first/model.safetensors", "--seed", 5, "--out", "second", *BRIEF)
+    assert held_out("second") == {name.replace(".png", ".jpg") for name in held_out("first")}
+
+
+def test_a_record_knows_frames_of_a_fixed_camera_by_their_pixels_and_takes_no_new_frame_for_them():
+    def frames(numbers, **options):
+        for number in numbers:
+            frame = np.array(scene(0))
+            frame[number : number + 3, 30:33] = 255
+            write(f"{len(options)}-{numbers.start}/a/{number}.png", encode(frame, **options))
+        samples = unlabelled_samples(f"{len(options)}-{numbers.start}")
+        return [item.identity for item in load(samples, Geometry(32), "")]
+
+    record = ImageRecord.of(frames(range(30)))
+    assert len(record.recognises(frames(range(30), compress_level=0))) == 30
+    assert not record.recognises(frames(range(30, 60)))
+
+
+def test_the_hash_that_cards_store_never_changes():
+    thumbnail = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
+    assert perceptual_hash(thumbnail).tobytes().hex() == "55b44662744545f8e8032de7bba34efc0fc0"

@@ -12,7 +12,7 @@ import torch
 from bplat.training import batches, loop
 from bplat.training.api import train
 from bplat.training.processes import Processes
-from bplat.training.run_folder import RunFolder
+from bplat.training.run.folder import RunFolder
 from tests.null_gpu.device import take_counts
 from tests.training.runs import each_step
 

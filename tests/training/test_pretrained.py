@@ -12,7 +12,7 @@ from timm.models._hub import save_for_hf
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from bplat.model import hub, load_checkpoint
-from bplat.training import plan
+from bplat.training.setup import plan
 from tests.pictures import write_classes
 from tests.training.runs import card, losses, version
 

@@ -13,8 +13,8 @@ import torch
 
 from bplat import BplatError, Classifier
 from bplat.model import load_checkpoint
-from bplat.training import splits
 from bplat.training.api import train
+from bplat.training.setup import splits
 from tests.pictures import ROOT, write_classes
 from tests.training.runs import TINY, at_step, card, in_two_processes, losses, stopped_at, version
 
@@ -106,6 +106,7 @@ def test_fine_tuning_takes_new_classes_and_a_new_size(cli, colours):
     data = write_classes(Path("new"), {"grey": 5, "red": 5})
     flags = ["--img-size", 24, "--lr", 0, "--set", "warmup_epochs=0", "--epochs", 1, "--out", "second"]
     outcome = cli("train", "--data", data, "--init", "first/model.safetensors", *flags)
+    assert "will no longer know blue, green" in outcome.err
     assert "rows for grey" in outcome.err and "resized 2 position bias tables" in outcome.err
     (first, _), (second, tuned) = (load_checkpoint(f"{run}/model.safetensors") for run in ("first", "second"))
     assert (tuned.size, tuned.resize, tuned.classes) == (24, "pad", ["grey", "red"])
@@ -137,8 +138,12 @@ def test_python_trains_in_a_thread_with_the_flags_as_keywords(cli, colours):
     with ThreadPoolExecutor(1) as pool:
         run = pool.submit(train, colours, Path("python"), epochs=1, batch_size=8, set=settings, threads=1, device="cpu")
     assert run.result() == Path("python/model.safetensors")
-    cli("train", "--data", colours, "--epochs", 1, "--out", "command", *TINY)
-    assert version("python") == version("command")
+    result = json.loads(cli("train", "--data", colours, "--epochs", 1, "--out", "command", "--json", *TINY).out)
+    assert version("python") == version("command") == result["version"]
+    assert (result["checkpoint"], result["accuracy"]) == (
+        "command/model.safetensors",
+        card("command").training.accuracy,
+    )
     for mistake, cause in [({"epochs": 0}, "epochs must be"), ({"resize": "fill"}, "squash or pad or crop")]:
         with pytest.raises(BplatError, match=cause):
             train(colours, "refused", **mistake)

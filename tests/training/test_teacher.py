@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from bplat.data.samples import digest
-from bplat.data.seen import Seen
+from bplat.data.seen import ImageRecord
 from bplat.model.anatomy import logits_and_map
 from bplat.model.checkpoint import load_checkpoint, save_checkpoint
 from bplat.training import augment
@@ -34,7 +34,7 @@ def test_a_student_learns_unlabelled_pictures_but_never_its_teachers_held_out_on
     assert sorted(held_out("runs/n")) == held
 
     student = card("runs/n")
-    seen = Seen.of_card(student)
+    seen = ImageRecord.seen_by(student)
     assert digest(Path("loose/red/0.png").read_bytes()) in seen
     assert not any(digest((colours / name).read_bytes()) in seen for name in held)
     assert student.training.teacher == version(first_run.parent)
@@ -64,7 +64,7 @@ def test_a_taught_run_resumes_to_the_same_weights_with_the_same_pictures(cli, fl
     with stopped_at(10):
         assert cli(*flags, "--out", "stopped").code == 130
     Path("loose/red/0.png").rename("aside.png")
-    assert "unlabelled pictures are not those" in cli(*flags, "--out", "stopped", "--resume").err
+    assert "unlabelled images are not those" in cli(*flags, "--out", "stopped", "--resume").err
     assert (
         "not the teacher" in cli(*flags, "--out", "stopped", "--resume", "--teacher", "unbroken/model.safetensors").err
     )

@@ -6,7 +6,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from bplat.cli import main
-from bplat.training.modes.scratch import Objective
+from bplat.training.modes.supervised import Objective
 
 
 def keep(module, _batch):

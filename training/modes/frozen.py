@@ -14,20 +14,20 @@ from bplat.model.anatomy import output_layers
 from bplat.model.pixels import PixelModel
 from bplat.progress import note
 from bplat.training.calibrate import Rows
-from bplat.training.linear_head import WEIGHT_DECAYS, Head, cross_validate, fit_heads
-from bplat.training.modes.mode import Mode
+from bplat.training.modes.learner import Learner
+from bplat.training.modes.linear_head import WEIGHT_DECAYS, Head, cross_validate, fit_heads
 from bplat.training.modes.output_cache import OutputCache
 from bplat.training.processes import Processes
 from bplat.training.recipe import Recipe
-from bplat.training.run_folder import RunProgress
-from bplat.training.setup import Setup
-from bplat.training.splits import Split
+from bplat.training.run.folder import RunProgress
+from bplat.training.setup.splits import Split
+from bplat.training.setup.start import Setup
 
 CROSS_VALIDATED = 5000  # images at most; more would hardly move the choice
 NO_FIT = "pass --no-freeze --set classifier_first=false"
 
 
-class Frozen(Mode):
+class Frozen(Learner):
     """It has a single epoch."""
 
     def __init__(self, setup: Setup, cache: Path, processes: Processes) -> None:
@@ -62,7 +62,8 @@ class Frozen(Mode):
     @torch.no_grad()
     def outputs(self, split: Split, indices: Tensor) -> tuple[Rows, Rows]:
         """The model's logits and embeddings, without running its backbone again."""
-        cache = self.caches[id(split)]
+        if not (cache := self.caches.get(id(split))):
+            return super().outputs(split, indices)
         features = self._by_layer(cache.rows("features", indices).to(self.processes.device))
         logits = [linear(rows, layer.weight.flatten(1), layer.bias) for layer, rows in features]
         return torch.stack(logits).mean(0).cpu().numpy(), cache.rows("embeddings", indices).numpy()

@@ -19,21 +19,21 @@ from bplat.training.calibrate import sample_of_each_class
 from bplat.training.inherit.convert import convert
 from bplat.training.inherit.parent import Parent, Streams
 from bplat.training.inherit.regression import regress
-from bplat.training.linear_head import Head
 from bplat.training.loop import mixed_precision
 from bplat.training.modes.frozen import fit_classifier
-from bplat.training.modes.scratch import Objective, Scratch
+from bplat.training.modes.linear_head import Head
+from bplat.training.modes.supervised import Objective, Supervised
 from bplat.training.processes import Processes
-from bplat.training.run_folder import RunProgress
-from bplat.training.setup import Setup
-from bplat.training.splits import UNLABELLED
+from bplat.training.run.folder import RunProgress
+from bplat.training.setup.splits import UNLABELLED
+from bplat.training.setup.start import Setup
 
 CONVERSION_TOKENS = 16_384  # that each layer is fitted on
 FEWEST_CONVERSION_IMAGES = 128
 CLASSIFIER_IMAGES = 1000  # that the two classifiers are fitted on, or ten a class if that is more
 CHUNK = 16  # images at a time
 EMBEDDING = 0.3  # the weight of the parent's embedding in the loss, beside its streams
-PARENTS_SHARE = 0.5  # of a labelled picture's target
+PARENTS_SHARE = 0.5  # of a labelled image's target
 
 
 @dataclass
@@ -116,7 +116,7 @@ class InheritedObjective(Objective):
         return torch.where(labels[:, None] == UNLABELLED, answers, given.lerp(answers, PARENTS_SHARE))
 
 
-class Inherited(Scratch):
+class Inherited(Supervised):
     state: InheritedObjective
     batches: InheritedBatches
 
@@ -148,7 +148,7 @@ class Inherited(Scratch):
         super().prepare(progress, stop)
 
     def _conversion_sample(self) -> tuple[Tensor, Tensor]:
-        """Augmented pictures, and the parent's streams for them."""
+        """Augmented images, and the parent's streams for them."""
         recipe = replace(self.setup.recipe, batch_size=CHUNK, amp="off")
         source = replace(self.batches, recipe=recipe, processes=Processes(torch.device("cpu")))
         taken = source.first(max(FEWEST_CONVERSION_IMAGES, CONVERSION_TOKENS // self.state.model.config.grid**2))

@@ -13,8 +13,8 @@ from bplat.data.samples import digest
 from bplat.files import write_atomically
 from bplat.progress import track
 from bplat.training.processes import Processes
-from bplat.training.splits import Split
-from bplat.training.stopping import Stopped
+from bplat.training.run.stopping import Stopped
+from bplat.training.setup.splits import Split
 
 CHUNK = 32  # images a file
 MAPPED_FILES = 16_384  # at once; Linux allows a process 65,530 mappings

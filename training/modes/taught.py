@@ -1,6 +1,6 @@
-"""Distillation: the student learns a teacher's probabilities, and its map of features, on crops of each picture.
+"""Distillation: the student learns a teacher's probabilities, and its map of features, on crops of each image.
 
-The teacher sees each whole picture once. A crop of its map stands in for its map of the crop.
+The teacher sees each whole image once. A crop of its map stands in for its map of the crop.
 """
 
 import threading
@@ -16,12 +16,11 @@ from bplat.model.anatomy import logits_and_map
 from bplat.training import augment
 from bplat.training.batches import Batches
 from bplat.training.loop import mixed_precision
-from bplat.training.modes.fine_tuned import FineTuned
 from bplat.training.modes.output_cache import OutputCache
-from bplat.training.modes.scratch import Objective
-from bplat.training.run_folder import RunProgress
-from bplat.training.setup import Teacher
-from bplat.training.splits import UNLABELLED
+from bplat.training.modes.supervised import Objective, Supervised
+from bplat.training.run.folder import RunProgress
+from bplat.training.setup.splits import UNLABELLED
+from bplat.training.setup.start import Teacher
 
 LARGEST_MAP = 10  # cells a side; a finer map is pooled, which bounds the cache
 STATISTICS_FROM = 256  # images
@@ -46,17 +45,18 @@ class TaughtBatches(Batches):
 
     def ask_teacher(self, stop: threading.Event) -> None:
         model, card, device = self.teacher.model, self.teacher.card, self.processes.device
-        # In the student's resize mode, or its maps would not lie over the student's pictures.
+        # In the student's resize mode, or its maps would not lie over the student's images.
         geometry = replace(self.split.card.geometry, size=card.size)
-        pictures = replace(self.split, cache=None, card=card.with_geometry(geometry))
-        order = [card.classes.index(name) for name in self.split.card.classes]
+        whole = replace(self.split, cache=None, card=card.with_geometry(geometry))
+        # From the teacher's classes to the student's, by name. An imported teacher may repeat one.
+        same = torch.tensor([[own == name for name in self.split.card.classes] for own in card.classes]).float()
         half = mixed_precision(self.recipe, device, model)
 
         def compute(indices: Tensor) -> dict[str, Tensor]:
-            images = augment.normalise(pictures.pixels(indices).to(device) / 255, card)
+            images = augment.normalise(whole.pixels(indices).to(device) / 255, card)
             with torch.autocast(device.type, half, enabled=half is not None):
                 logits, maps = logits_and_map(model, images)
-            probabilities = (logits.float()[:, order] / (card.temperature or 1)).softmax(1)
+            probabilities = (logits.float() / (card.temperature or 1)).softmax(1).cpu() @ same
             maps = adaptive_avg_pool2d(maps.float(), min(maps.shape[-1], LARGEST_MAP))
             return {"probabilities": probabilities, "maps": maps.bfloat16()}
 
@@ -93,11 +93,10 @@ class TaughtObjective(Objective):
         return cross_entropy(logits.float(), targets) + self.recipe.map_loss * mse_loss(predicted.float(), teacher_maps)
 
 
-class Taught(FineTuned):
+class Taught(Supervised):
     """The student starts from random weights, or from whatever a fine-tuned run can."""
 
     batches: TaughtBatches
-    starts_trained = False
 
     def build_batches(self) -> Batches:
         setup, cache = self.setup, OutputCache(self.cache / "teacher", self.setup.images)

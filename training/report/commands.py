@@ -3,11 +3,11 @@
 import json
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bplat.data.reading import Reading
+from bplat.data.options import DataOptions
 
 PATH_OPTIONS = ("init", "teacher", "unlabelled")
 LOCAL = "local-dir:"  # before the folder of a timm model
@@ -25,8 +25,7 @@ class Commands:
 
     def on_data(self, *words: str) -> str:
         """A command whose last word is followed by the data set, which it reads as the run did."""
-        reading = Reading(**{field.name: self.options.get(field.name) for field in fields(Reading)})
-        return shlex.join(["bplat", *words, _anchored(self.data), *reading.flags()])
+        return shlex.join(["bplat", *words, _anchored(self.data), *DataOptions.among(self.options).flags()])
 
     def new_run(self, suffix: str, *flags: str) -> str:
         """Another kind of run on the same data and split, in a folder beside this one."""

@@ -1,1 +1,1 @@
-"""One reader for each way of keeping a data set. Each returns `Findings`."""
+"""One reader for each way of keeping a data set. Each returns a `Dataset`."""

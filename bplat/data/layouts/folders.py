@@ -1,160 +1,145 @@
-"""Class folders, with or without train, val and test above or below them."""
+"""Class folders, with or without train, val and test above or inside them."""
 
-import os
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import PurePosixPath
 
-from bplat.data.files import OTHER_PICTURE_SUFFIXES, Folder, is_image_name, suffix_of
-from bplat.data.findings import Entry, Findings
-from bplat.data.names import FILLER, class_name, is_split_name, split_of, words_of
-
-
-@dataclass(kw_only=True)
-class Survey(Findings):
-    """A folder's images as its subfolders label them."""
-
-    root: Folder
-    has_split_folders: bool = False
-    empty_classes: list[str] = field(default_factory=list)  # warnings that hold only if the folders are the classes
-
-    def has_classes(self) -> bool:
-        """`train_part1` and `train_part2` are read as classes only if no label file says better."""
-        labels = self.labels()
-        if self.has_split_folders or not all(map(split_of, labels)):
-            return len(labels) > 1
-        return len({tuple(word for word in words_of(label) if len(word) > 1) for label in labels}) > 1
-
-    def add(self, files: Iterable[str], split: str = "train", label: str = "", skipped: str = "") -> int:
-        """Sort files into images and the rest, and return the number of images."""
-        images = 0
-        for file in sorted(files):
-            name, suffix = os.path.relpath(file, self.root.path), suffix_of(file)
-            if not suffix and not Path(file).exists():
-                self.warnings.append(f"{name} is a link that leads nowhere: is a drive not mounted?")
-            elif is_image_name(file) and (suffix or label):
-                self.entries.append(Entry(name, file, label, split, skipped))
-                images += 1
-            elif suffix in OTHER_PICTURE_SUFFIXES:
-                self.entries.append(Entry(name, file, skipped=f"their format ({suffix}) is not supported"))
-            else:
-                self.other_files.append(file)
-        return images
+from bplat.data.files import UNSUPPORTED_SUFFIXES, Root, is_image_name, suffix_of
+from bplat.data.names import FILLER, class_name, is_split_name, other_words, split_of
+from bplat.data.samples import Dataset, DataWarning, Sample
 
 
-def class_folders(root: Folder) -> Survey:
-    """`--layout folders`, which guesses nothing."""
-    survey = Survey("class folders, as --layout says", root=root)
-    _read_classes(survey, root, "train")
-    return survey
+@dataclass
+class Folder:
+    path: PurePosixPath  # within the data set
+    files: list[str]  # at any depth, as in `Root.names`
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @cached_property
+    def subfolders(self) -> list["Folder"]:
+        inside, depth = defaultdict(list), len(self.path.parts)
+        for file in self.files:
+            if file.count("/") > depth:
+                inside[file.split("/")[depth]].append(file)
+        return [Folder(self.path / name, files) for name, files in sorted(inside.items())]
+
+    @cached_property
+    def images(self) -> int:
+        return sum(1 for file in self.files if suffix_of(file) and is_image_name(file))
+
+    @property
+    def loose_images(self) -> int:
+        return self.images - sum(folder.images for folder in self.subfolders)
 
 
-def survey_folders(root: Folder) -> Survey:
-    survey, top = Survey("class folders", root=root), root
-    while inner := _wrapped(top):  # as an archive unpacks
-        survey.add(top.loose_files)
-        top = inner
-    if _are_splits(top.subfolders):
-        survey.layout, survey.has_split_folders = "class folders inside split folders", True
-        _read_splits(survey, top)
+def read_folders(root: Root, *, only_classes: bool = False) -> Dataset:
+    """`only_classes` is `--layout folders`: each subfolder is a class, whatever it is called."""
+    whole = Folder(PurePosixPath(), root.names)
+    top = whole if only_classes else _top(whole)
+    split_folders = []
+    classes = [(folder, "train", folder.name) for folder in top.subfolders]
+    if only_classes:
+        layout = "class folders, as --layout says"
+    elif _holds_splits(top):
+        split_folders = [(folder, split) for folder in top.subfolders if (split := split_of(folder.name))]
+        layout = f"class folders inside split folders ({', '.join(folder.name for folder, _ in split_folders)})"
+        classes = [(inner, split, inner.name) for folder, split in split_folders for inner in _classes_of(folder)]
     elif len(top.subfolders) > 1 and all(map(_holds_only_splits, top.subfolders)):
-        survey.layout, survey.has_split_folders = "split folders inside class folders", True
-        survey.add(top.loose_files)
-        for folder in top.subfolders:
-            survey.add(folder.loose_files)
-            for inner in folder.subfolders:
-                _read_class(survey, inner, split_of(inner.name) or "train", folder.name)
+        layout = "split folders inside class folders"
+        classes = [
+            (inner, split_of(inner.name) or "", name) for outer, _, name in classes for inner in outer.subfolders
+        ]
     else:
-        _read_classes(survey, top, "train")
-    if top != root:
-        survey.layout += f", under {top.path.relative_to(root.path)}"
-    return survey
+        layout = "class folders"
+
+    # Each file's split and label. The order of the labelled ones decides a run's batches.
+    places = {file: (split, class_name(name)) for folder, split, name in classes for file in folder.files}
+    places |= {file: (split, "") for folder, split in split_folders for file in folder.files if file not in places}
+    places |= {file: ("" if split_folders else "train", "") for file in whole.files if file not in places}
+    rows, other_files, warnings = [], [], []
+    for name, (split, label) in places.items():
+        file, suffix = str(root.path / name), suffix_of(name)
+        if suffix in UNSUPPORTED_SUFFIXES:
+            rows.append(Sample(name, label, file, skipped=f"their format ({suffix}) is not supported"))
+        elif is_image_name(name) and (suffix or label):
+            skipped = "" if split else "they are not under train, val or test"
+            rows.append(Sample(name, label, file, split=split, skipped=skipped))
+        elif not (root.path / name).exists():
+            warnings.append(DataWarning("layout", f"{name} is a link that leads nowhere: is a drive not mounted?"))
+        elif not name.endswith("/"):
+            other_files.append(name)
+
+    error = ""
+    for folder, split, _ in classes:
+        if not any(map(is_image_name, folder.files)):
+            problem = f"the class folder {root.path / folder.path} has no images in a supported format"
+            # The service marks its --keep-unsure folder, where a person's corrections may well leave a guess empty.
+            corrected = any((above / ".index").is_file() for above in (root.path / folder.path).parents[:2])
+            if split == "train" and not corrected:
+                error = f"{problem}: add some, remove it, or leave it out with --exclude"
+            else:
+                warnings.append(DataWarning("classes", problem))
+    if not classes or any(split == "train" and not folder.subfolders for folder, split in split_folders):
+        error = _no_classes(root, [folder.name for folder, _ in split_folders])
+    layout += f", under {top.path}" if top is not whole else ""
+    return Dataset(rows, layout, other_files=other_files, warnings=warnings, label_error=error)
 
 
-def _read_splits(survey: Survey, top: Folder) -> None:
-    stray = list(top.loose_files)
-    by_split: dict[str, list[str]] = {}
-    for folder in top.subfolders:
-        if split := split_of(folder.name):
-            by_split.setdefault(split, []).append(folder.name)
-            # Such as seg_train/seg_train/CLASS, or train/images/CLASS.
-            while (inner := _wrapped(folder)) and (split_of(inner.name) or FILLER.fullmatch(inner.name.lower())):
-                survey.add(folder.loose_files, split)
-                folder = inner
-            _read_classes(survey, folder, split)
-        else:
-            stray += folder.all_files()
-    survey.add(stray, skipped="they are not under train, val or test")
-    for split, names in by_split.items():
-        if len(names) > 1:
-            survey.warnings.append(f"the folders {' and '.join(names)} are read together as the {split} split")
+def _no_classes(root: Root, split_folders: list[str]) -> str:
+    advice = "put each class's images in a folder named after it, or list them in a CSV file of path and label"
+    if split_folders:
+        advice += f". If {', '.join(split_folders)} are classes and not splits, pass --layout folders"
+    return f"{root.path} has no class folders and no label file that can be read: {advice}"
 
 
-def _read_classes(survey: Survey, folder: Folder, split: str) -> None:
-    survey.add(folder.loose_files, split)
-    if not folder.subfolders and split == "train":
-        survey.errors.append(
-            f"{folder.path} has no class folders and no label file that can be read: put each class's images in a "
-            "folder named after it, or list them in a CSV file of path and label"
-        )
-    for inner in folder.subfolders:
-        _read_class(survey, inner, split, inner.name)
+def _top(folder: Folder) -> Folder:
+    """The folder that holds the splits or the classes. An unpacked archive often wraps it in others."""
+    inner = folder
+    while not _holds_splits(inner) and (fuller := [each for each in inner.subfolders if each.images == inner.images]):
+        inner = fuller[0]
+    if inner.images and _holds_splits(inner) and any(each.subfolders for each in inner.subfolders):
+        return inner  # whatever folders of annotations lie beside the way there
+    while wrapped := _wrapped(folder):
+        folder = wrapped
+    return folder
 
 
-def _read_class(survey: Survey, folder: Folder, split: str, name: str) -> None:
-    if survey.add(folder.all_files(), split, class_name(name)):
-        return
-    problem = f"the class folder {folder.path} has no images"
-    if suffixes := sorted(set(map(suffix_of, folder.all_files())) - {""}):
-        problem += f" in a supported format, only {', '.join(suffixes[:5])} files"
-    # The service marks its --keep-unsure folder, where a person's corrections may well leave a guess empty.
-    corrected = any((above / ".index").is_file() for above in folder.path.parents[:2])
-    if split == "train" and not corrected:
-        survey.errors.append(f"{problem}: add some, remove it, or leave it out with --exclude")
-    else:
-        survey.empty_classes.append(problem)
+def _wrapped(folder: Folder) -> Folder | None:
+    """The one folder that `folder` holds, if that is neither a class nor a split."""
+    if len(folder.subfolders) != 1 or folder.loose_images:
+        return None
+    (inner,) = folder.subfolders
+    is_split = is_split_name(inner.name) and split_of(inner.name) != split_of(folder.name)
+    is_class = not inner.subfolders or (len(inner.subfolders) == 1 and inner.loose_images)
+    return None if is_split or is_class else inner
 
 
-def _are_splits(folders: list[Folder]) -> bool:
+def _classes_of(split: Folder) -> list[Folder]:
+    """They may lie deeper, as in seg_train/seg_train/CLASS or train/images/CLASS."""
+    inner = _wrapped(split)
+    if inner and (split_of(inner.name) or FILLER.fullmatch(inner.name.lower())):
+        return _classes_of(inner)
+    return split.subfolders
+
+
+def _holds_splits(folder: Folder) -> bool:
     """Names alone cannot tell, because "train" may be a class beside "bus" and "car"."""
-    named = [folder for folder in folders if split_of(folder.name)]
-    others = [folder for folder in folders if not split_of(folder.name)]
-    plain = {split_of(folder.name) for folder in named if is_split_name(folder.name)}
-    if len(named) > 1 and len({split_of(folder.name) for folder in named}) == 1 and all(map(_is_class, named)):
+    named = [inner for inner in folder.subfolders if split_of(inner.name)]
+    others = len(folder.subfolders) - len(named)
+    if len({split_of(inner.name) for inner in named}) == 1 and len({other_words(inner.name) for inner in named}) > 1:
         return False  # such as freight_train and passenger_train
-    has_classes = any(folder.subfolders for folder in named)
-    if len(plain) > 1 and (has_classes or len(others) <= 2 * len(plain)):
+    plain = {split_of(inner.name) for inner in named if is_split_name(inner.name)}
+    if not any(inner.subfolders for inner in named):  # "valid" and "invalid" are classes
+        return bool(named) and others <= (2 * len(plain) if len(plain) > 1 else 0)
+    if len(plain) > 1 or others < len(named) or (plain and others == 1):
         return True
-    if not has_classes:  # "seg_train" and "seg_test" alone are splits, and "valid" and "invalid" are classes
-        return bool(named) and not others
-    if len(others) < len(named) or (plain and len(others) == 1):
-        return True
-    return _image_count(named) > _image_count(others)
-
-
-def _is_class(folder: Folder) -> bool:
-    """Whether it holds most of its pictures directly."""
-    return sum(map(is_image_name, folder.loose_files)) > _image_count(folder.subfolders)
+    return sum(inner.images for inner in named) > folder.images / 2
 
 
 def _holds_only_splits(folder: Folder) -> bool:
     names = [inner.name for inner in folder.subfolders]
-    return bool(names) and all(map(is_split_name, names)) and not _has_loose_images(folder)
-
-
-def _wrapped(folder: Folder) -> Folder | None:
-    """The one folder that `folder` holds, if that is neither a class nor a split, and only holds more folders."""
-    if len(folder.subfolders) != 1 or _has_loose_images(folder):
-        return None
-    (inner,) = folder.subfolders
-    is_split = is_split_name(inner.name) and split_of(inner.name) != split_of(folder.name)
-    is_class = not inner.subfolders or (len(inner.subfolders) == 1 and _has_loose_images(inner))
-    return None if is_split or is_class else inner
-
-
-def _has_loose_images(folder: Folder) -> bool:
-    return any(suffix_of(file) and is_image_name(file) for file in folder.loose_files)
-
-
-def _image_count(folders: list[Folder]) -> int:
-    return sum(1 for folder in folders for _ in folder.images())
+    return bool(names) and all(map(is_split_name, names)) and not folder.loose_images

@@ -1,18 +1,17 @@
-"""Label files that lie beside or inside the image folders, and whether they or the folders give the labels."""
+"""Label files: one that is passed by itself, or those that lie in a folder of images."""
 
-import os
 import re
-from collections import Counter, defaultdict
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
-from bplat.data.files import suffix_of
-from bplat.data.findings import Findings
-from bplat.data.layouts.folders import Survey
-from bplat.data.layouts.lists import LabelFile, combined, read_label_file
-from bplat.data.names import first_split, one_to_one, split_of
-from bplat.data.reading import Reading
-from bplat.data.tables.columns import matching_title
-from bplat.data.tables.locate import NoImagesError
+from bplat.data.files import Root, suffix_of
+from bplat.data.names import first_split, one_to_one, other_words, split_of
+from bplat.data.options import DataOptions
+from bplat.data.samples import Dataset, DataWarning
+from bplat.data.tables.columns import matching_title, titles_label
+from bplat.data.tables.paths import NoImagesError
+from bplat.data.tables.rows import combined, read_label_file
 from bplat.data.tables.text import TABLE_SUFFIXES, read_table
 from bplat.errors import BplatError
 from bplat.progress import short_list
@@ -23,145 +22,120 @@ DEEPEST = 3  # parts of a label file's path from the root
 MOST_IN_A_FOLDER = 50  # more tables than this are one for each image
 
 
-def with_label_files(survey: Survey, reading: Reading) -> Findings:
-    """What a folder holds, going by its label files where it has any, and by its class folders elsewhere."""
-    files = _read_all(survey, reading)
-    survey.tables = [table for file in files for table in file.tables]  # any of them may give the groups
-    if used := _choose(survey, files, reading):
-        return _overlay(survey, used)
-    survey.warnings += survey.empty_classes
-    if reading.label_column or reading.path_column:
-        survey.errors.append(f"{survey.root.path} has no label file for --label-column or --path-column to apply to")
-    return survey
+def read_list(path: Path, root: Root, options: DataOptions) -> Dataset:
+    """With `clipart_train.txt` come `clipart_val.txt` and `clipart_test.txt`."""
+    splits = {path: split_of(path.stem) if path.suffix.lower() == ".txt" else None}
+    if splits[path] == "train":
+        for other in sorted(path.parent.glob(f"*{path.suffix}")):
+            is_sibling = split_of(other.stem) in ("val", "test") and _subject(other) == _subject(path)
+            if is_sibling and not root.excludes(other.name):
+                splits[other] = split_of(other.stem)
+    return combined([read_label_file(read_table(file), root, split, options) for file, split in splits.items()])
 
 
-def _read_all(survey: Survey, reading: Reading) -> list[LabelFile]:
-    files = []
-    for path in _candidates(survey):
-        folders = path.parent.parts if survey.has_split_folders else ()
-        split = first_split([*folders, path.stem])
+def with_label_files(folders: Dataset, root: Root, options: DataOptions) -> Dataset:
+    """A folder as its label files describe it where they add anything, and as its class `folders` do elsewhere."""
+    classes = folders.labels()
+    by_folder = {row.name: row.label for row in folders.samples if row.label and len(classes) > 1}
+    tables, splits, errors = {}, {}, []
+    for path in _candidates(folders.other_files):
+        splits[path] = first_split([*(part for part in path.parent.parts if part not in classes), path.stem])
         try:
-            table = read_table(survey.root.path / path, reading)
-            files.append(read_label_file(table, survey.root, split, reading, must_exist=bool(survey.entries)))
-        except NoImagesError as error:
-            if _has_usual_name(path) and not survey.has_classes():
-                survey.errors.insert(0, str(error))
-                survey.explained_files.add(survey.root.path / path)
+            table = read_table(root.path / path)
+            tables[path] = read_label_file(table, root, splits[path], options, must_exist=bool(folders.rows))
         except BplatError as error:
-            if _has_usual_name(path) and path.suffix.lower() != ".txt":
+            if _has_usual_name(path) and path.suffix.lower() != ".txt" and not isinstance(error, NoImagesError):
                 raise
-            files.append(LabelFile(path=path, errors=[str(error)]))
-    return files
+            errors += [str(error)] * _has_usual_name(path)
 
-
-def _candidates(survey: Survey) -> list[Path]:
-    by_folder = defaultdict(list)
-    for file in survey.other_files:
-        if suffix_of(file) in TABLE_SUFFIXES:
-            path = Path(file).relative_to(survey.root.path)
-            is_prose = path.suffix.lower() == ".txt" and not _has_usual_name(path)
-            if not is_prose and not ANSWERS_NAME.search(path.stem) and len(path.parts) <= DEEPEST:
-                by_folder[path.parent].append(path)
-    return [path for paths in by_folder.values() if len(paths) <= MOST_IN_A_FOLDER for path in paths]
-
-
-def _choose(survey: Survey, files: list[LabelFile], reading: Reading) -> list[LabelFile]:
-    """The label files to go by. Why any other that names images is passed over goes into the survey."""
-    by_folder = _labels_by_name(survey) if files and survey.has_classes() else {}
-    usable = []
-    # Folders such as covid_test_positive may be named for a split, so a table's names come first even if they agree.
-    needed = not survey.has_split_folders and all(map(split_of, survey.labels()))
-    for file in files:
-        pairs = {(label, by_folder[image]) for image, label in _labels_by_name(file).items() if image in by_folder}
-        agrees = bool(pairs) and one_to_one(pairs)
-        if file.errors:
-            _report_unusable(file, survey, by_folder, reading)
-            continue
-        survey.explained_files.add(survey.root.path / file.path)
-        if pairs and not agrees and not reading.label_column and not _outranks_folders(file, survey):
-            survey.warnings.append(f"the folders give the labels, not {file.path}: pass that file to use its own")
+    usable, warnings, needed = [], [], bool(options.label_column) or all(map(split_of, classes))
+    for path, table in tables.items():
+        pairs = {(row.label, by_folder[row.name]) for row in table.samples if row.label and row.name in by_folder}
+        if table.label_error:
+            # A contest's test list has no labels, and a table of groups needs none.
+            if splits[path] != "test" and not matching_title(table.spare_columns, options.group or "group"):
+                warnings.append(DataWarning("layout", f"{path} is not used for labels: {table.label_error}"))
+            errors = errors if splits[path] == "test" else [table.label_error, *errors]
+        elif pairs and one_to_one(pairs):
+            usable.append(path)
+            needed = needed or bool(split_of(path.stem)) or "split" in table.columns
+        elif not pairs or options.label_column or _outranks_folders(path, table, classes):
+            usable.append(path)
+            needed = True
+            if pairs:
+                warnings.append(DataWarning("layout", f"{path} gives the labels, and the folders' names differ"))
         else:
-            usable.append(file)
-            gives_splits = split_of(file.path.stem) or "split" in file.columns
-            needed = needed or not agrees or bool(gives_splits or reading.label_column)
-            if pairs and not agrees and not any(split_of(folder) for _, folder in pairs):
-                file.warnings.append(f"{file.path} gives the labels, and the folders' names do not match them")
-    return _one_for_each_split(usable, survey.root.path) if needed else []
+            warnings.append(DataWarning("layout", f"the folders give the labels, not {path}: pass it to use its own"))
+
+    used = _one_for_each_split({path: tables[path] for path in usable}, splits) if needed else []
+    if unused := [str(path) for path in usable if used and path not in used]:
+        warnings.append(DataWarning("layout", f"these files list images too, and are not used: {short_list(unused)}"))
+    if used:
+        dataset = _overlay(combined([tables[path] for path in used]), folders)
+    elif errors and (not by_folder or options.label_column):
+        dataset = replace(folders, label_error=errors[0])
+    elif options.label_column or options.path_column:
+        raise BplatError(f"{root.path} has no label file for --label-column or --path-column to apply to")
+    else:
+        dataset = folders
+    everything = combined(list(tables.values()))  # any of them may give the groups
+    return replace(
+        dataset,
+        tables=everything.tables,
+        spare_columns=everything.spare_columns,
+        other_files=[name for name in folders.other_files if Path(name) not in used],
+        warnings=dataset.warnings + warnings,
+    )
 
 
-def _report_unusable(file: LabelFile, survey: Survey, by_folder: dict[str, str], reading: Reading) -> None:
-    if file.path.suffix.lower() == ".txt" and not file.kept():  # it may be prose
-        return
-    if split_of(file.path.stem) == "test":  # a contest's test list has no labels, and nor have its pictures
-        if not file.kept() or any(entry.name in by_folder for entry in file.entries):
-            return
-    elif not by_folder:
-        survey.errors.insert(0, file.errors[0])
-    elif not any(matching_title(table.columns, reading.group or "group") for table, _ in file.tables):
-        survey.warnings.append(f"{file.path.name} is not used for labels: {file.errors[0]}")
-    survey.explained_files.add(survey.root.path / file.path)
+def _candidates(other_files: list[str]) -> list[Path]:
+    """Tables near the root. A text file with another name than a label file's may be prose."""
+    paths = [Path(name) for name in other_files if suffix_of(name) in TABLE_SUFFIXES and name.count("/") < DEEPEST]
+    paths = [path for path in paths if path.suffix.lower() != ".txt" or _has_usual_name(path)]
+    beside = Counter(path.parent for path in paths)
+    return [path for path in paths if beside[path.parent] <= MOST_IN_A_FOLDER and not ANSWERS_NAME.search(path.stem)]
 
 
-def _outranks_folders(file: LabelFile, survey: Survey) -> bool:
+def _outranks_folders(path: Path, table: Dataset, classes: set[str]) -> bool:
     """A list of credits has no label column, and a list of predictions repeats the folders' names."""
-    if file.guessed:
-        return bool(split_of(file.path.stem)) or "label" in file.path.stem.lower()
-    return _has_usual_name(file.path) or not file.labels() & survey.labels()
+    if titles_label(table.columns["label"]) or table.columns["label"].startswith("one-hot"):
+        return _has_usual_name(path) or table.labels().isdisjoint(classes)
+    return bool(split_of(path.stem)) or "label" in path.stem.lower()
 
 
-def _one_for_each_split(files: list[LabelFile], root: Path) -> list[LabelFile]:
-    """Of the files in one folder, those named after splits come first, and then those with a usual name."""
-    by_folder: dict[Path, list[LabelFile]] = defaultdict(list)
-    for file in files:
-        by_folder[file.path.parent].append(file)
-    kept = []
-    for group in by_folder.values():
-        named = [file for file in group if split_of(file.path.stem)]
-        unnamed = [file for file in group if file not in named]
-        best = list(named)
-        if not any(split_of(file.path.stem) == "train" for file in named):
-            best += [file for file in unnamed if _has_usual_name(file.path)] or unnamed
-        splits = [split_of(file.path.stem) for file in best]
-        _refuse_rivals([file for file, split in zip(best, splits, strict=True) if splits.count(split) > 1], root)
-        if unused := [file.path.name for file in group if file not in best]:
-            best[0].warnings.append(f"these files list images too, and are not used: {short_list(unused)}")
-        kept += best
-    if len(by_folder) > 1:  # files in different folders are rivals if they list the same training images
-        listed = [{entry.name for entry in file.kept("train")} for file in kept]
-        times = Counter(name for names in listed for name in names)
-        repeated = {name for name, count in times.items() if count > 1}
-        _refuse_rivals([file for file, names in zip(kept, listed, strict=True) if names & repeated], root)
-    return kept
+def _one_for_each_split(tables: dict[Path, Dataset], splits: dict[Path, str | None]) -> list[Path]:
+    """Of the files that list training images, one named after that split comes first, then one with a usual name."""
+    training = [path for path in tables if splits[path] in ("train", None)]
+    rank = {path: (splits[path] == "train", _has_usual_name(path)) for path in training}
+    used = [path for path in tables if path not in rank or rank[path] == max(rank.values())]
+    # Two files are rivals if they lie in one folder for one split, or list an image in the same split.
+    claims: dict[Path, set[object]] = {path: {(row.name, row.split) for row in tables[path].rows} for path in used}
+    for path in used:
+        claims[path].add((path.parent, splits[path]))
+    times = Counter(claim for each in claims.values() for claim in each)
+    if rivals := [str(path) for path in used if any(times[claim] > 1 for claim in claims[path])]:
+        raise BplatError(f"the folder has several lists of labels: pass one of {short_list(rivals)}")
+    return used
 
 
-def _refuse_rivals(rivals: list[LabelFile], root: Path) -> None:
-    if rivals:
-        raise BplatError(f"{root} has several lists: pass one of {short_list([str(file.path) for file in rivals])}")
-
-
-def _overlay(survey: Survey, files: list[LabelFile]) -> Findings:
+def _overlay(listed: Dataset, folders: Dataset) -> Dataset:
     """Add the images that no label file lists. They keep their folder's label only in a split that none covers."""
-    found = combined(files)
-    listed = {os.path.normpath(entry.name) for entry in found.entries}
-    covered = {entry.split for entry in found.kept()}
-    has_classes = survey.has_split_folders or survey.has_classes()
-    for entry in survey.entries:
-        if entry.name not in listed:
-            if not entry.skipped and (entry.split in covered or not has_classes):
-                entry.skipped = "no label file lists them"
-            found.entries.append(entry)
-    used = {survey.root.path / file.path for file in files}
-    found.other_files = [file for file in survey.other_files if Path(file) not in used]
-    found.tables, found.explained_files = survey.tables + found.tables, survey.explained_files
-    found.warnings += survey.warnings
-    if "train" not in covered:
-        found.errors += survey.errors
-    return found
-
-
-def _labels_by_name(found: Findings) -> dict[str, str]:
-    return {entry.name: entry.label for entry in found.kept() if entry.label}
+    names, rows = {row.name for row in listed.rows}, list(listed.rows)
+    has_classes = len(folders.labels()) > 1
+    for row in folders.rows:
+        if row.name not in names:
+            is_covered = row.split in listed.splits or (row.label and not has_classes)
+            rows.append(replace(row, skipped=row.skipped or "no label file lists them") if is_covered else row)
+    warnings = listed.warnings + [warning for warning in folders.warnings if warning.kind != "classes"]
+    return replace(
+        listed, rows=rows, warnings=warnings, label_error="" if "train" in listed.splits else folders.label_error
+    )
 
 
 def _has_usual_name(path: Path) -> bool:
     return bool(split_of(path.stem) or USUAL_NAME.search(path.stem))
+
+
+def _subject(path: Path) -> tuple[tuple[str, ...], list[str]]:
+    """What a list's name says besides its split, such as a domain or the number of a fold."""
+    return other_words(path.stem), re.findall("[0-9]+", path.stem)

@@ -1,26 +1,27 @@
-"""Which of a table's columns hold the image, the label and the split. CSV, JSON Lines and Parquet share this."""
+"""Which of a table's columns hold the label and the split. CSV, JSON Lines and Parquet share this."""
 
 import re
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from bplat.data.names import MISSING, is_split_name, one_to_one, split_of
-from bplat.data.reading import Reading
+from bplat.data.options import DataOptions
 from bplat.errors import BplatError
 from bplat.progress import short_list
 from bplat.spreadsheet import from_cell
 
 PATH_TITLE = re.compile("(image|img|photo|picture)?(file)?(path|name|id|url)?s?")
-# From the surest to the least sure.
+# Column titles that mean a label, best first.
 LABEL_TITLES = (
     {"label"},
     {"labels", "finelabel", "class", "classname", "category", "target"},
-    {"labelname", "classlabel", "categoryname", "classes", "labelid", "classid", "categoryid", "coarselabel", "y"},
+    {"labelname", "classlabel", "categoryname", "classes", "labelid", "classid", "categoryid", "coarselabel"},
 )
 SPLIT_TITLES = {"split", "subset", "set", "partition", "phase", "stage", "usage", "dataset", "datasplit", "fold"}
 ROW_NUMBER_TITLES = re.compile("id|idx|index|unnamed[0-9]*|indexlevel[0-9]+")
 YES, NO = {"1", "1.0", "true", "yes"}, {"0", "0.0", "false", "no", ""}
+FEWEST_ROWS = 5  # to tell from its values that a column holds no labels
 
 
 class NoLabelsError(BplatError):
@@ -30,7 +31,7 @@ class NoLabelsError(BplatError):
 @dataclass(frozen=True)
 class Table:
     file: Path
-    columns: dict[str, list[object]]  # by title; without a header, the titles are 1, 2, ...
+    columns: Mapping[str, list[object]]  # by title; without a header, the titles are 1, 2, ...
     lines: list[int]  # where each row stands in the file
     has_header: bool = True
 
@@ -51,25 +52,12 @@ class Table:
         raise NoLabelsError(f"{self.file} has no column {wanted!r} for {flag}; it has {short_list(list(self.columns))}")
 
 
-@dataclass(frozen=True)
-class Columns:
-    labels: list[str]  # one title, or one for each class if they are one-hot
-    split: str | None = None
-    guessed: bool = False  # whether the label's title told us nothing
-    warnings: list[str] = field(default_factory=list)
-
-    def described(self, path: str) -> dict[str, str]:
-        label = f"one-hot: {short_list(self.labels)}" if len(self.labels) > 1 else "".join(self.labels)
-        titles = {"path": path, "label": label, "split": self.split}
-        return {role: title for role, title in titles.items() if title}
-
-
 def cell_text(value: object) -> str:
-    if value is None:
-        return ""
     if isinstance(value, float) and value.is_integer():  # pandas stores integers so once one is missing
         return str(int(value))
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return "" if value is None else str(value)
 
 
 def title_key(title: str) -> str:
@@ -78,10 +66,8 @@ def title_key(title: str) -> str:
 
 def matching_title(titles: Collection[str], wanted: str) -> str | None:
     """Case and punctuation do not matter, but a pattern such as `(id)` is not the title `id`."""
-    if wanted in titles:
-        return wanted
     alike = (title for title in titles if title_key(title) == title_key(wanted) and ("(" in title or "(" not in wanted))
-    return next(alike, None)
+    return wanted if wanted in titles else next(alike, None)
 
 
 def titles_path(title: str) -> bool:
@@ -92,89 +78,62 @@ def titles_label(title: str) -> bool:
     return any(title_key(title) in titles for titles in LABEL_TITLES)
 
 
-def choose_columns(table: Table, path: str, reading: Reading) -> Columns:
-    label = table.title_like(reading.label_column, "--label-column") if reading.label_column else None
-    others = [title for title in table.columns if title not in (path, label)]
-    split = _split_column(table, others, has_label=bool(label) or any(map(titles_label, others)))
-    warnings = _split_warnings(table, others, split)
-    others = [title for title in others if title != split and not ROW_NUMBER_TITLES.fullmatch(title_key(title))]
-    if label:
-        return Columns([label], split, warnings=warnings)
-    if reading.group or "label" in others:
-        group = matching_title(others, reading.group or "group")
-        others = [title for title in others if title != group]
+def label_columns(table: Table, titles: list[str], options: DataOptions) -> list[str]:
+    """Among `titles`: one column, or one for each class if they are one-hot."""
+    if options.label_column:
+        return [table.title_like(options.label_column, "--label-column")]
+    group = matching_title(titles, options.group or "group") if options.group or "label" in titles else None
+    titles = [title for title in titles if title != group and not ROW_NUMBER_TITLES.fullmatch(title_key(title))]
+    flags = [title for title in titles if _is_flag(table, title)]
+    titled = [title for keys in LABEL_TITLES for title in titles if title_key(title) in keys]
+    if table.has_header and len(flags) > 1 and set(titled) < set(flags) and (flags == titles or not titled):
+        return flags
 
-    flags = [title for title in others if _is_flag(table, title)]
-    titled = [title for title in others if titles_label(title)]
-    if table.has_header and len(flags) > 1 and set(titled) < set(flags) and (flags == others or not titled):
-        return Columns(flags, split, guessed=flags != others, warnings=warnings)
-    filled = [title for title in others if any(table.texts(title))]
-    candidates = titled or [title for title in filled if not titles_path(title)] or filled
-    if not candidates or (len(candidates) > 1 and table.has_header and not titled):
-        raise NoLabelsError(
-            f"cannot tell which column of {table.file} holds the labels: "
-            f"pass --label-column with one of {short_list(list(table.columns))}"
-        )
-    label, rivals = _likeliest_label(table, candidates)
-    if rivals:
-        warnings.append(
-            f"the labels in {table.file.name} are read from column {label}; "
-            f"pass --label-column to use {' or '.join(rivals[:5])}"
-        )
-    return Columns([label], split, guessed=not titled, warnings=warnings)
-
-
-def splits_in(table: Table, title: str) -> list[str | None]:
-    """The split that each cell names. A column such as `is_valid` holds true and false."""
-    if named := _flagged_split(table, title):
-        other = "test" if named == "train" else "train"
-        return [named if cell.lower() in YES else other for cell in table.texts(title)]
-    return [split_of(cell) for cell in table.texts(title)]
+    if titled:
+        rank = {title: n for n, keys in enumerate(LABEL_TITLES) for title in titled if title_key(title) in keys}
+        best = table.texts(titled[0])
+        same = [title for title in titles if title in rank and one_to_one(zip(best, table.texts(title), strict=True))]
+        if all(title in same for title in titled if rank[title] == rank[titled[0]]):
+            return [min(same, key=lambda title: max(rank[title], 1))]  # of a class's number and its name, the first
+    else:
+        # Boxes and captions differ in every row, and a column that never varies says nothing.
+        counts = {title: len(set(table.texts(title)) - {""}) for title in titles}
+        left = [title for title in titles if 0 < counts[title] < max(FEWEST_ROWS, len(table.lines))]
+        left = [title for title in left if counts[title] > 1] or left
+        left = [title for title in left if not titles_path(title)] or left
+        if len(left) == 1:
+            return left
+    raise NoLabelsError(
+        f"cannot tell which column of {table.file} holds the labels: "
+        f"pass --label-column with one of {short_list(list(table.columns))}"
+    )
 
 
-def _likeliest_label(table: Table, candidates: list[str]) -> tuple[str, list[str]]:
-    """The column to use, and the others that would group the images differently."""
-    rank = {
-        title: next((n for n, keys in enumerate(LABEL_TITLES) if title_key(title) in keys), 3) for title in candidates
-    }
-    surest = table.texts(min(candidates, key=rank.__getitem__))
-    same = [title for title in candidates if one_to_one(zip(surest, table.texts(title), strict=True))]
-    label = min(same, key=lambda title: max(rank[title], 1))  # of a class's number and its name, the first
-    return label, [title for title in candidates if title not in same]
-
-
-def _split_column(table: Table, titles: list[str], has_label: bool) -> str | None:
-    """A column is known by what it holds, since its title could be anything."""
+def split_column(table: Table, titles: list[str]) -> str | None:
+    """One whose title says so, one that names several splits, or one of true and false such as `is_valid`."""
+    labels = list(filter(titles_label, titles))
     for title in sorted(titles, key=lambda title: (title_key(title) != "split", title_key(title) not in SPLIT_TITLES)):
         values = set(table.texts(title)) - {""}
         if title_key(title) in SPLIT_TITLES and any(map(split_of, values)):
             return title
-        if titles_label(title) and sum(map(titles_label, titles)) == 1:
-            continue
+        if title_key(title) == "split" and values:
+            problem = f"column {title} of {table.file.name} holds {short_list(sorted(values))}, not train, val or test"
+            raise BplatError(f"{problem}: change its values, or its title if it is not the split")
         named = {split_of(value) for value in values if is_split_name(value)}
-        if len(named) > 1 and len(values) <= 2 * len(named) and "train" in named:
-            return title
-        if values and all(map(is_split_name, values)):
+        if len(named) > 1 and len(values) <= 2 * len(named) and labels != [title]:
             return title
         # Among one-hot columns, "train" is a class.
-        if _flagged_split(table, title) and (has_label or title_key(title).startswith("is")):
+        if _flagged_split(table, title) and (labels or title_key(title).startswith("is")):
             return title
     return None
 
 
-def _split_warnings(table: Table, titles: list[str], split: str | None) -> list[str]:
-    if split:
-        named = _flagged_split(table, split)
-        return [f"the rows of {table.file.name} where {split} is true are read as the {named} split"] if named else []
-    warnings = []
-    for title in titles:
-        values = sorted(set(table.texts(title)) - {""})
-        problem = f"column {title} of {table.file.name} holds {short_list(values)}, not train, val or test"
-        if values and title_key(title) == "split":
-            raise BplatError(f"{problem}: change its values, or its title if it is not the split")
-        if values and title_key(title) in ("subset", "set", "partition", "fold"):
-            warnings.append(f"{problem}, so it is not used as the split")
-    return warnings
+def splits_in(table: Table, title: str) -> list[str | None]:
+    """The split that each cell names."""
+    if named := _flagged_split(table, title):
+        other = "test" if named == "train" else "train"
+        return [named if cell.lower() in YES else other for cell in table.texts(title)]
+    return [split_of(cell) for cell in table.texts(title)]
 
 
 def _flagged_split(table: Table, title: str) -> str | None:

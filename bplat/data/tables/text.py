@@ -8,8 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from bplat.data.files import IMAGE_NAME
-from bplat.data.reading import Reading
-from bplat.data.tables.columns import Table, title_key, titles_label, titles_path
+from bplat.data.tables.columns import Table, titles_label, titles_path
 from bplat.errors import BplatError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson")
@@ -22,7 +21,7 @@ NAMED_LINE = re.compile(rf"(?P<path>.+{IMAGE_NAME.pattern})\s+(?P<label>[^/\\]+)
 Rows = dict[int, list[str]]  # each row's cells, by the line on which it starts
 
 
-def read_table(path: Path, reading: Reading) -> Table:
+def read_table(path: Path) -> Table:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -33,7 +32,7 @@ def read_table(path: Path, reading: Reading) -> Table:
         return _json_lines(path, lines)
     if suffix == ".txt" and not _is_delimited(list(lines.values())):
         return _plain_list(path, lines)
-    return _delimited(path, text, reading)
+    return _delimited(path, text)
 
 
 def _json_lines(path: Path, lines: dict[int, str]) -> Table:
@@ -75,13 +74,17 @@ def _plain_list(path: Path, lines: dict[int, str]) -> Table:
     return Table(path, {"path": paths, "label": labels}, list(lines))
 
 
-def _delimited(path: Path, text: str, reading: Reading) -> Table:
-    delimiter = max(DELIMITERS, key=lambda delimiter: _fit(text, delimiter, reading))
+def _delimited(path: Path, text: str) -> Table:
+    delimiter = max(DELIMITERS, key=lambda delimiter: _fit(text, delimiter))
     rows = _rows(path, text, delimiter)
-    titles, start = _header(list(rows.values()), reading)
+    titles, start = _header(list(rows.values()))
     # Files that were joined repeat the header.
     rows = {line: cells for line, cells in islice(rows.items(), start, None) if cells != titles}
-    _refuse_overflow(path, titles, rows)
+    if titles_label(next(filter(None, reversed(titles)), "")):  # cells past the last title would continue a label
+        for line, row in rows.items():
+            if any(row[len(titles) :]):
+                advice = "put a label that holds the delimiter in quotes (multi-label data is not supported)"
+                raise BplatError(f"{path}, line {line}: there are more cells than titles; {advice}")
 
     columns: dict[str, list[object]] = {}
     for index in range(len(titles) or max(map(len, rows.values()), default=0)):
@@ -92,12 +95,11 @@ def _delimited(path: Path, text: str, reading: Reading) -> Table:
     return Table(path, columns, list(rows), has_header=bool(titles))
 
 
-def _fit(text: str, delimiter: str, reading: Reading) -> tuple[bool, int, int]:
-    """How well a delimiter splits the first lines: it yields a header, then file names, then several cells."""
+def _fit(text: str, delimiter: str) -> tuple[bool, int, int]:
+    """How well a delimiter splits the first lines: it yields a known title, then file names, then several cells."""
     lines = text.split("\n", 200)[:200]
     rows = [[cell.strip(' "') for cell in line.split(delimiter)] for line in lines if delimiter in line]
-    has_header = any(_is_header(cells, reading) for cells in rows[:HEADER_WITHIN])
-    return has_header, sum(map(_names_image, rows)), len(rows)
+    return any(map(titles_path, chain(*rows[:HEADER_WITHIN]))), sum(map(_names_image, rows)), len(rows)
 
 
 def _rows(path: Path, text: str, delimiter: str) -> Rows:
@@ -122,41 +124,22 @@ def _rows(path: Path, text: str, delimiter: str) -> Rows:
     raise BplatError(f'{path}, line {line}: a quote (") is not closed, so it takes in the rows after it')
 
 
-def _header(rows: list[list[str]], reading: Reading) -> tuple[list[str], int]:
-    """The titles, if any, and the first row of data. The header has titles that we know, or is just above the data."""
+def _header(rows: list[list[str]]) -> tuple[list[str], int]:
+    """The titles, if any, and the first row of data. The header has a title that we know, or is just above the data."""
     first = rows[:HEADER_WITHIN]
+    fewest = min(2, max((sum(map(bool, cells)) for cells in first), default=0))  # a caption fills only one cell
+    above: list[str] = []
     for index, cells in enumerate(first):
-        if _is_header(cells, reading):
-            return cells, index + 1
         if _names_image(cells):
-            above = first[index - 1] if index else []
-            return above if sum(map(bool, above)) >= min(2, sum(map(bool, cells))) else [], index
+            return above, index
+        above = cells if sum(map(bool, cells)) >= fewest else []
+        if any(map(titles_path, above)):
+            return above, index + 1
     # No row ends in an image's suffix, as when a contest lists ids. A title is no number or path, and does not recur.
-    for index, cells in enumerate(first):
-        if any(map(titles_path, cells)):
-            return cells, index + 1
     below = {cell for row in rows[1:] for cell in row}
     is_data = not first or any(cell in below or re.search(r"^[0-9]|[/\\]", cell) for cell in first[0] if cell)
     return ([], 0) if is_data else (first[0], 1)
 
 
-def _is_header(cells: list[str], reading: Reading) -> bool:
-    keys = set(map(title_key, cells))
-    has_path = title_key(reading.path_column) in keys if reading.path_column else any(map(titles_path, cells))
-    has_label = title_key(reading.label_column) in keys if reading.label_column else any(map(titles_label, cells))
-    return has_path and has_label and not _names_image(cells)
-
-
 def _names_image(cells: list[str]) -> bool:
     return any(found.end() == len(cell) for cell in cells for found in IMAGE_NAME.finditer(cell))
-
-
-def _refuse_overflow(path: Path, titles: list[str], rows: Rows) -> None:
-    """Cells past the last title would be lost. That matters when they continue a label."""
-    ends_with_label = titles_label(next(filter(None, reversed(titles)), ""))
-    for line, cells in rows.items():
-        if ends_with_label and any(cells[len(titles) :]):
-            raise BplatError(
-                f"{path}, line {line}: there are more cells than titles; "
-                "put a label that holds the delimiter in quotes (multi-label data is not supported)"
-            )

@@ -16,22 +16,21 @@ HEADER = ["path", "label", "split", "group"]
 
 def write_table(dataset: Dataset, out: Path) -> None:
     """Images that lie inside other files are first unpacked into a folder beside the table."""
-    pictures = [(sample, split) for split, samples in dataset.splits.items() for sample in samples]
-    if any(sample.packed for sample, _ in pictures):
+    samples = [sample for split in dataset.splits.values() for sample in split]
+    if any(sample.packed for sample in samples):
         folder = out.with_name(f"{out.stem}-images")
         note(f"a table names files, so the images are unpacked into {folder}")
-        numbered = enumerate(track(pictures, "unpacking", len(pictures)))
-        pictures = [(_unpacked(sample, folder, number), split) for number, (sample, split) in numbered]
-    write_cells(out, [HEADER, *table_rows(pictures)])
+        samples = [_unpacked(sample, folder, n) for n, sample in enumerate(track(samples, "unpacking", len(samples)))]
+    write_cells(out, [HEADER, *table_rows([(sample, sample.split) for sample in samples])])
 
 
-def table_rows(pictures: list[tuple[Sample, str]]) -> list[list[str]]:
+def table_rows(images: list[tuple[Sample, str]]) -> list[list[str]]:
     """The cells for each sample and its split. Paths are absolute, so that the table may be kept anywhere."""
-    labels = name_cells(sample.label for sample, _ in pictures)
-    groups = name_cells(sample.group for sample, _ in pictures)
+    labels = name_cells(sample.label for sample, _ in images)
+    groups = name_cells(sample.group for sample, _ in images)
     return [
         [to_cell(str(Path(sample.file).absolute())), labels[sample.label], split, groups[sample.group]]
-        for sample, split in pictures
+        for sample, split in images
     ]
 
 
@@ -47,7 +46,7 @@ def name_cells(names: Iterable[str]) -> dict[str, str]:
 
 
 def _unpacked(sample: Sample, folder: Path, number: int) -> Sample:
-    """The name depends on the content, so no other picture is replaced."""
+    """The name depends on the content, so no other image is replaced."""
     if not sample.packed:
         return sample
     data = sample.read()

@@ -1,4 +1,4 @@
-"""Gradient steps on the labels, from random weights. The other modes that take steps build on this one."""
+"""Gradient steps on the labels. The modes that distil change only its batches and its objective."""
 
 import threading
 from pathlib import Path
@@ -15,12 +15,13 @@ from bplat.model.routing import Router
 from bplat.progress import note
 from bplat.training.batches import Batches
 from bplat.training.loop import Trainer
-from bplat.training.modes.mode import Mode
+from bplat.training.modes.frozen import Frozen
+from bplat.training.modes.learner import Learner
 from bplat.training.optimizers import build_optimizers
 from bplat.training.optimizers.relative import RelativeAdam
 from bplat.training.processes import Processes
-from bplat.training.run_folder import RunProgress
-from bplat.training.setup import Setup
+from bplat.training.run.folder import RunProgress
+from bplat.training.setup.start import Setup
 
 EXAMPLES = 32
 MEASURED = 96  # images from which the relative optimiser takes its scales
@@ -50,7 +51,7 @@ class Objective(nn.Module):
         return self
 
 
-class Scratch(Mode):
+class Supervised(Learner):
     state: Objective
 
     def __init__(self, setup: Setup, cache: Path, processes: Processes) -> None:
@@ -78,6 +79,10 @@ class Scratch(Mode):
             self.processes.share(optimizer.scales())
 
     def prepare(self, progress: RunProgress, stop: threading.Event) -> None:
+        if self.setup.recipe.classifier_first and not progress.step:  # a random one would distort the backbone
+            classifier = Frozen(self.setup, self.cache, self.processes)
+            classifier.prepare(progress, stop)
+            classifier.finish_epoch(stop)
         self.trainer = Trainer(self.state, self.optimizers, self.batches, progress)
         note(self.trainer.describe())
 

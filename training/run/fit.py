@@ -15,15 +15,16 @@ from bplat.evaluation import Scores
 from bplat.files import write_atomically
 from bplat.model.checkpoint import load_checkpoint, save_checkpoint
 from bplat.progress import note
-from bplat.training import messages
 from bplat.training.calibrate import Rows, calibrated
-from bplat.training.modes import mode_of
+from bplat.training.modes import LEARNERS
 from bplat.training.processes import Processes
 from bplat.training.report import write_run_report
-from bplat.training.run_folder import RunFolder, RunProgress, Saved
-from bplat.training.setup import Setup
-from bplat.training.splits import Split
-from bplat.training.stopping import Stopped, stop_requests
+from bplat.training.run import messages
+from bplat.training.run.folder import RunFolder, RunProgress, Saved
+from bplat.training.run.stopping import Stopped, stop_requests
+from bplat.training.setup.options import Mode
+from bplat.training.setup.splits import Split
+from bplat.training.setup.start import Setup
 
 SCORED = 256  # images at a time
 TRAINING_SAMPLE = 1000  # images that the report scores when there is no validation split
@@ -32,11 +33,13 @@ TRAINING_SAMPLE = 1000  # images that the report scores when there is no validat
 class Run:
     def __init__(self, setup: Setup, folder: RunFolder, processes: Processes, saved: Saved | None) -> None:
         self.setup, self.folder, self.processes = setup, folder, processes
-        self.mode = mode_of(setup, folder.cache, processes)
+        self.learner = LEARNERS[setup.mode](setup, folder.cache, processes)
         self.progress = saved.progress if saved else RunProgress()
         messages.announce(setup)
         if saved:
-            saved.restore(self.mode.state, self.mode.optimizers)
+            saved.restore(self.learner.state, self.learner.optimizers)
+            if processes.leader and not folder.replacing:
+                self._write_settings()
         else:
             self._begin()
 
@@ -64,7 +67,7 @@ class Run:
             messages.conclude(self.setup, card, self.progress.history)
 
     def _begin(self) -> None:
-        self.mode.begin()
+        self.learner.begin()
         self.processes.wait()
         if self.processes.leader:
             self.folder.drop_cache()
@@ -76,15 +79,15 @@ class Run:
     def _train(self) -> None:
         progress = self.progress
         with stop_requests() as stop:
-            self.mode.prepare(progress, stop)
+            self.learner.prepare(progress, stop)
             if progress.step:
                 note(f"resuming after step {progress.step}")
-            elif self.mode.starts_trained:
+            elif self.setup.mode is Mode.FINE_TUNED:
                 self._score_start()
             while len(progress.history) < self.setup.recipe.epochs:
                 if self.processes.any(stop.is_set()):
                     raise Stopped
-                self._close_epoch(self.mode.finish_epoch(stop))
+                self._close_epoch(self.learner.finish_epoch(stop))
 
     def _score_start(self) -> None:
         """Its checkpoint waits in the cache, so that a run which fails at once replaces nothing."""
@@ -128,12 +131,15 @@ class Run:
             return None
         predicted = torch.zeros(len(val), dtype=torch.int64)
         share = torch.arange(len(val))[processes.rank :: processes.count]
-        predicted[share] = torch.tensor([int(row.argmax()) for row in self._logits(val, share)], dtype=torch.int64)
+        predicted[share] = self._predicted(val, share)
         return val.score(processes.total(predicted))
+
+    def _predicted(self, split: Split, indices: Tensor) -> Tensor:
+        return torch.tensor([int(row.argmax()) for row in self._logits(split, indices)], dtype=torch.int64)
 
     def _logits(self, split: Split, indices: Tensor) -> Iterator[Rows]:
         for chunk in filter(len, indices.split(SCORED)):
-            yield from self.mode.outputs(split, chunk)[0]
+            yield from self.learner.outputs(split, chunk)[0]
 
     def _finish(self) -> Card:
         """The checkpoint that was kept is calibrated, and gets its report."""
@@ -141,7 +147,13 @@ class Run:
         kept, card = load_checkpoint(self.folder.model)
         setup.model.load_state_dict(kept.state_dict())
         model = setup.model.eval()
-        card = calibrated(model, card, splits, self.mode.outputs)
+        card = calibrated(model, card, splits, self.learner.outputs)
+        warnings: list[str] = [warning for warning in splits.warnings if warning.kind != "skipped"]
+        if (whole := splits.whole_val) and card.training:
+            score = whole.score(self._predicted(whole, torch.arange(len(whole))))
+            card.training.accuracy.update(whole_val_top1=score.top1, whole_val_balanced=score.balanced)
+            warnings.append(f"with the related images, the whole validation split scores {score.top1:.1%}")
+            note(warnings[-1])
         card = save_checkpoint(self.folder.model, model.state_dict(), card)
 
         split = splits.val or splits.train
@@ -154,9 +166,9 @@ class Run:
             self._logits(split, indices),
             [progress.start, *progress.history] if progress.start else progress.history,
             validated=bool(splits.val),
-            augmented=self.mode.augmented_examples(),
+            augmented=self.learner.augmented_examples(),
             groups=[split.groups[index] for index in indices.tolist()],
-            warnings=splits.warnings,
+            warnings=warnings,
             data=setup.data,
             options=asdict(setup.options),
         )
@@ -170,9 +182,13 @@ class Run:
 
     def _write_settings(self) -> None:
         setup, splits = self.setup, self.setup.splits
-        settings = {"options": asdict(setup.options), "recipe": asdict(setup.recipe), "torch": torch.__version__}
+        settings = {
+            "options": asdict(setup.options),
+            "recipe": asdict(setup.recipe),
+            "torch": torch.__version__,
+        }
         settings |= {name: getattr(setup.card, name) for name in ("architecture", "arguments", "size", "resize")}
-        write_atomically(self.folder.settings, json.dumps(settings, indent=2) + "\n")
+        write_atomically(self.folder.settings, json.dumps(settings | {"warnings": splits.warnings}, indent=2) + "\n")
         if splits.val and splits.held_out:
             names = [sample.name for sample in splits.val.samples]
             write_atomically(self.folder.split, json.dumps({"held_out": names}, indent=2) + "\n")
@@ -180,7 +196,7 @@ class Run:
     def _save(self) -> None:
         if self.processes.leader:
             options, card = asdict(self.setup.options), self.setup.card
-            self.folder.save(options, card, self.progress, self.mode.state, self.mode.optimizers)
+            self.folder.save(options, card, self.progress, self.learner.state, self.learner.optimizers)
 
 
 def _figures(score: Scores | None) -> dict[str, float]:

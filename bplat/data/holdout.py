@@ -1,4 +1,4 @@
-"""Dividing pictures so that each group stays whole: a validation split, and the folds of cross-validation."""
+"""Dividing images so that each group stays whole: a validation split, and the folds of cross-validation."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
@@ -63,7 +63,7 @@ def with_relatives(indices: Collection[int], groups: Sequence[str]) -> set[int]:
 
 
 def folds(labels: Sequence[int], groups: Sequence[str] | Sequence[int], count: int) -> NDArray[np.int64]:
-    """Each picture's fold. Each class's groups are dealt out in turn."""
+    """Each image's fold. Each class's groups are dealt out in turn."""
     fold_of: dict[object, int] = {}
     for _, group in sorted(zip(labels, groups, strict=True)):
         fold_of.setdefault(group, len(fold_of) % count)

@@ -5,11 +5,12 @@ from bplat.evaluation import Scores, with_interval
 from bplat.progress import note, warn
 from bplat.training.recipe import Recipe
 from bplat.training.report.advice import SMALL_FOLDER, still_rising
-from bplat.training.setup import Setup
+from bplat.training.setup.options import Mode
+from bplat.training.setup.start import Setup
 
 
 def announce(setup: Setup) -> None:
-    card, splits, options = setup.card, setup.splits, setup.options
+    card, splits = setup.card, setup.splits
     patch = f", patch {card.arguments['patch_size']}" if "patch_size" in card.arguments else ""
     weights = sum(weight.numel() for weight in setup.model.parameters())
     note(f"{card.architecture}, {weights / 1e6:.2f} M parameters, {card.size} px ({card.resize}){patch}")
@@ -22,10 +23,10 @@ def announce(setup: Setup) -> None:
     if setup.recipe.balance and splits.train.unequal:
         note("the classes are unequal: giving them equal weight")
 
-    if len(setup.images) < SMALL_FOLDER and not (options.pretrained or options.init or options.teacher):
+    if len(setup.images) < SMALL_FOLDER and setup.mode is Mode.SCRATCH:
         note("with so few images, --pretrained is likely to score far higher than training from scratch")
-    if options.teacher and not unlabelled:
-        note("most of a teacher's gain comes from unlabelled pictures: add any that you have with --unlabelled")
+    if setup.mode is Mode.TAUGHT and not unlabelled:
+        note("most of a teacher's gain comes from unlabelled images: add any that you have with --unlabelled")
 
 
 def epoch_line(row: dict[str, float], recipe: Recipe, score: Scores | None) -> str:
@@ -46,7 +47,7 @@ def conclude(setup: Setup, card: Card, history: list[dict[str, float]]) -> None:
         note("no epoch beat the weights that the run began with, so the checkpoint holds those")
     elif card.training.epochs < len(history):
         note(f"the checkpoint is from epoch {card.training.epochs}, which had the best balanced validation score")
-    if still_rising(history) and not setup.splits.warnings:
+    if still_rising(history) and all(warning.kind == "skipped" for warning in setup.splits.warnings):
         note(f"validation was still rising at the end: --epochs {2 * len(history)} may score higher")
-    for line in [*setup.splits.skipped, *setup.splits.warnings]:  # they have long scrolled out of sight
+    for line in setup.splits.warnings:  # they have long scrolled out of sight
         warn(line)

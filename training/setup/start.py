@@ -1,4 +1,4 @@
-"""All that a run needs before its first step, for a new run or a resumed one. Nothing here writes a file."""
+"""All that a run needs before its first step, for a new run or a resumed one."""
 
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -7,11 +7,12 @@ import torch
 from torch import nn
 
 from bplat.card import Card, Training
-from bplat.data.released import as_first_read
+from bplat.data.mirrors import mirrored_classes
+from bplat.data.options import DataOptions
+from bplat.data.released import as_the_run_began
 from bplat.data.samples import Dataset, Sample, digest, fingerprint
-from bplat.data.seen import Seen
+from bplat.data.seen import ImageRecord
 from bplat.data.sources import open_dataset, unlabelled_samples
-from bplat.data.summary import short_summary
 from bplat.errors import BplatError, first_line
 from bplat.families import family_of
 from bplat.model.checkpoint import build_model, load_checkpoint
@@ -19,12 +20,14 @@ from bplat.model.hub import Source, load_pretrained
 from bplat.progress import note, short_list, warn
 from bplat.training.augment import SMALL
 from bplat.training.batches import reseed
-from bplat.training.carry_over import carry_over
 from bplat.training.inherit.parent import load_parent
-from bplat.training.options import Options
-from bplat.training.plan import at_size, choose_card, choose_parent, choose_recipe, choose_source
-from bplat.training.recipe import Recipe, stored
-from bplat.training.splits import Split, Splits, check_classes, prepare, taught_images
+from bplat.training.recipe import Recipe
+from bplat.training.setup.carry_over import carry_over
+from bplat.training.setup.options import Mode, Options
+from bplat.training.setup.plan import Plan, at_size, parent_source
+from bplat.training.setup.splits import Split, Splits, prepare, taught_images
+
+OVERSIZE = 1.5  # a student's images are kept this much larger than its input, so that a crop stays sharp
 
 
 @dataclass(frozen=True)
@@ -39,11 +42,12 @@ class Teacher:
 class Setup:
     data: str  # as the user gave it
     options: Options
+    mode: Mode
     recipe: Recipe
     card: Card
     model: nn.Module
     splits: Splits
-    images: Split  # that the run trains on: the training split, and a student's unlabelled pictures
+    images: Split  # that the run trains on: the training split, and a student's unlabelled images
     teacher: Teacher | None
 
 
@@ -54,53 +58,64 @@ def new_run(data: str, name: str, options: Options) -> Setup:
     teacher = _teacher(options.teacher, dataset.classes) if options.teacher else None
     unlabelled = unlabelled_samples(options.unlabelled, options.group) if options.unlabelled else []
 
-    source = choose_source(options, start)
-    recipe = choose_recipe(options, source, len(dataset.splits["train"]) + len(unlabelled), start)
-    card = choose_card(name, options, source, recipe, dataset, start, teacher.card if teacher else None)
+    plan = Plan(options, start)
+    recipe = plan.recipe(len(dataset.splits["train"]) + len(unlabelled))
+    card = plan.card(name, recipe, dataset, teacher.card if teacher else None)
     reseed(options.seed or 0)
-    model, card = _working_model(card, recipe, source, options)
+    model, card = _working_model(card, recipe, plan)
     if start_model and start:
-        for line in carry_over(start_model, start, model, card):
-            note(line)
+        carry_over(start_model, start, model, card)
     ancestors = [teacher.card] if teacher else []
-    if options.inherits:
+    if plan.mode is Mode.INHERITED:
         teacher = _parent(options, card, model)
 
-    need_val = recipe.keep == "best" or teacher is not None
-    if start:
-        # keep=last asks to train on everything, so it takes back what --init held out.
-        ancestors.append(start if need_val else _without_held_out(start))
+    need_val = recipe.keep == "best" or plan.mode.distils
+    if start and start.training and not need_val:  # keep=last trains on everything, even on what --init held out
+        start = replace(start, training=replace(start.training, held_out=[], held_out_hashes=""))
+    ancestors += [start] if start else []
     splits = prepare(dataset, card, options.seed or 0, need_val, ancestors)
-    images = _images(options, dataset, splits, unlabelled)
+    train = splits.train
+    if recipe.flip and "flip" not in options.overrides and (pair := mirrored_classes(train.images, train.groups)):
+        note(f"{' and '.join(pair)} look like mirror images, so no image is flipped (--set flip=true insists)")
+        recipe = replace(recipe, flip=False)
+
+    held_out, held_files = ImageRecord.of(splits.set_aside), {image.digest for image in splits.set_aside}
+    for ancestor in ancestors:
+        held_out |= ImageRecord.held_out_by(ancestor)
+        held_files.update(ancestor.training.held_out if ancestor.training else ())
+    images = _images(plan.mode, splits, unlabelled, held_out)
+    seen = splits.seen | ImageRecord.of(train.images) | ImageRecord.of(images.images[len(train) :])
+    seen_digests, seen_hashes = seen.to_text()
     training = Training(
         data=dataset.name,
-        images=len(splits.train),
+        images=len(train),
         epochs=0,
         recipe=asdict(recipe),
         fingerprint=splits.fingerprint,
-        held_out=sorted(splits.withheld),
-        seen=(splits.seen_before | Seen.of_files(images.digests)).to_text(),
+        held_out=sorted(file for file in held_files if file not in seen),
+        held_out_hashes=held_out.to_text()[1],
+        seen=seen_digests,
+        seen_hashes=seen_hashes,
         teacher=teacher.card.version if teacher else None,
         labels_hash=_labels_hash(images, splits.val),
-        groups=len(set(splits.train.groups)),
+        groups=len(set(train.groups)),
     )
-    return Setup(data, options, recipe, replace(card, training=training), model, splits, images, teacher)
+    return Setup(data, options, plan.mode, recipe, replace(card, training=training), model, splits, images, teacher)
 
 
 def resumed_run(data: str, options: Options, card: Card) -> Setup:
     """The model has its shape, and the caller restores its weights."""
+    card, dataset = as_the_run_began(card, _open(data, options))
     assert card.training
-    dataset, recipe = _open(data, options), stored(card.training.recipe)
-    if card.training.labels_hash is None:
-        dataset = as_first_read(dataset, card)
     if dataset.classes != card.classes:
         raise BplatError(
             f"cannot resume: {data} no longer has the classes that the run began with ({short_list(card.classes)}), "
             f"but {short_list(dataset.classes)}. If those are right, start again with --overwrite"
         )
-    model = _build(card, recipe, None)
+    recipe = Recipe(**card.training.recipe)
+    mode, model = options.mode(recipe.freeze), _build(card, recipe, None)
     teacher = _teacher(options.teacher, card.classes) if options.teacher else None
-    if options.inherits:
+    if mode is Mode.INHERITED:
         teacher = _parent(options, card, model)
     if teacher and teacher.card.version != card.training.teacher:
         name = options.teacher or options.parent or teacher.card.architecture
@@ -110,18 +125,26 @@ def resumed_run(data: str, options: Options, card: Card) -> Setup:
     splits = prepare(dataset, card, options.seed or 0, need_val=False, resuming=True)
     if splits.fingerprint != card.training.fingerprint:
         raise BplatError(f"cannot resume: the images in {data} are not those that the run began with")
-    images = _images(options, dataset, splits, unlabelled)
+    images = _images(mode, splits, unlabelled, None)
     if card.training.labels_hash not in (None, _labels_hash(images, splits.val)):
-        changed = "labels, validation images or unlabelled pictures" if unlabelled else "labels or validation images"
+        changed = "labels, validation images or unlabelled images" if unlabelled else "labels or validation images"
         raise BplatError(f"cannot resume: the {changed} are not those that the run began with")
-    return Setup(data, options, recipe, card, model, splits, images, teacher)
+    return Setup(data, options, mode, recipe, card, model, splits, images, teacher)
 
 
 def _open(data: str, options: Options) -> Dataset:
-    dataset = open_dataset(data, options.reading)
-    check_classes(dataset)
-    for line in short_summary(dataset):
+    dataset = open_dataset(data, DataOptions.among(asdict(options)))
+    if "train" not in dataset.splits:
+        raise BplatError(f"{dataset.name} has no training split, only {' and '.join(dataset.splits)}")
+    if len(dataset.classes) < 2:
+        raise BplatError(f"{dataset.name} has one class, {dataset.classes[0]}: a classifier needs at least two")
+    for split in dataset.splits:
+        if extra := sorted(dataset.labels(split) - dataset.labels("train")):
+            raise BplatError(f"the {split} split has classes that the train split lacks: {short_list(extra)}")
+    for line in dataset.describe():
         note(line)
+    note("images listed: " + ", ".join(f"{len(samples):,} {split}" for split, samples in dataset.splits.items()))
+    note(f"classes ({len(dataset.classes):,}): {short_list(dataset.classes)}")
     return dataset
 
 
@@ -133,14 +156,15 @@ def _teacher(path: str, classes: list[str]) -> Teacher:
 
 
 def _parent(options: Options, card: Card, student: Any) -> Teacher:
-    return Teacher(*load_parent(choose_parent(options), card, student.config))
+    return Teacher(*load_parent(parent_source(options), card, student.config))
 
 
-def _images(options: Options, dataset: Dataset, splits: Splits, unlabelled: list[Sample]) -> Split:
-    test = dataset.splits.get("test", [])
-    if options.inherits and splits.train.card.size <= SMALL:  # they are shifted, not cropped
-        return taught_images(splits, unlabelled, test, oversize=1) if unlabelled else splits.train
-    return taught_images(splits, unlabelled, test) if options.inherits or options.teacher else splits.train
+def _images(mode: Mode, splits: Splits, unlabelled: list[Sample], held_out: ImageRecord | None) -> Split:
+    size = splits.train.card.size
+    is_cropped = mode is Mode.TAUGHT or (mode is Mode.INHERITED and size > SMALL)  # small ones are only shifted
+    if not is_cropped and not unlabelled:
+        return splits.train
+    return taught_images(splits, unlabelled, round(OVERSIZE * size) if is_cropped else size, held_out)
 
 
 def _build(card: Card, recipe: Recipe, weights: Source | None) -> nn.Module:
@@ -156,9 +180,10 @@ def _build(card: Card, recipe: Recipe, weights: Source | None) -> nn.Module:
     return _build(card, replace(recipe, drop_path=0.0), weights)
 
 
-def _working_model(card: Card, recipe: Recipe, source: Source, options: Options) -> tuple[nn.Module, Card]:
+def _working_model(card: Card, recipe: Recipe, plan: Plan) -> tuple[nn.Module, Card]:
     """A network that does not run at the size that we chose gets the size that it was made for."""
-    weights = source if options.pretrained and not options.inherits else None
+    options, source = plan.options, plan.source
+    weights = source if options.pretrained and plan.mode is not Mode.INHERITED else None
     model, own_size = _build(card, recipe, weights), source.config.input_size[-1]
     try:
         with torch.no_grad():
@@ -170,12 +195,8 @@ def _working_model(card: Card, recipe: Recipe, source: Source, options: Options)
         if options.img_size:
             raise BplatError(f"{problem}: try --img-size {own_size}, which it was made for") from error
         note(f"{problem}: using {own_size}")
-        return _working_model(at_size(card, own_size), recipe, source, options)
+        return _working_model(at_size(card, own_size), recipe, plan)
     return model, card
-
-
-def _without_held_out(card: Card) -> Card:
-    return replace(card, training=replace(card.training, held_out=[])) if card.training else card
 
 
 def _labels_hash(images: Split, val: Split | None) -> str:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from bplat.data.split import folds
+from bplat.data.holdout import folds
 
 WEIGHT_DECAYS = (1.0, 1e-1, 1e-2, 1e-3, 1e-4)  # strongest first, since each fit starts from the one before
 FOLDS = 5

@@ -5,11 +5,11 @@ from torch import Tensor, nn
 
 from bplat.card import Card
 from bplat.model.anatomy import output_layers
-from bplat.progress import short_list
+from bplat.progress import note, short_list, warn
 
 
-def carry_over(source: nn.Module, old: Card, target: nn.Module, new: Card) -> list[str]:
-    """Load what fits into `target`, and say in words what was changed or left at its initial value."""
+def carry_over(source: nn.Module, old: Card, target: nn.Module, new: Card) -> None:
+    """Load what fits into `target`, and say what was changed or left at its initial value."""
     if old.size != new.size and "img_size" in new.arguments and hasattr(source, "set_input_size"):
         source.set_input_size(img_size=(new.size, new.size))  # type: ignore[operator]  # resamples position embeddings
     given, weights = source.state_dict(), target.state_dict()
@@ -33,14 +33,14 @@ def carry_over(source: nn.Module, old: Card, target: nn.Module, new: Card) -> li
             weights[name.removesuffix("centroids") + "updates"].zero_()
     target.load_state_dict(weights)
 
-    lines = []
+    if forgotten := [name for name in old.classes if name not in shared]:
+        warn(f"the new model will no longer know {short_list(forgotten)}: to keep a class, put its images in the data")
     if added := [name for name in new.classes if name not in shared]:
-        lines.append(f"not carried over: the classifier's rows for {short_list(added)}")
+        note(f"not carried over: the classifier's rows for {short_list(added)}")
     if fresh:
-        lines.append(f"not carried over, since their shapes differ: {short_list(fresh)}")
+        note(f"not carried over, since their shapes differ: {short_list(fresh)}")
     if resized:
-        lines.append(f"resized {len(resized)} position bias tables")
-    return lines
+        note(f"resized {len(resized)} position bias tables")
 
 
 def _resize(table: Tensor, size: torch.Size) -> Tensor:

@@ -12,17 +12,16 @@ from torch import Tensor, nn
 from bplat.model.pixels import PixelModel
 from bplat.training.calibrate import Rows
 from bplat.training.processes import Processes
-from bplat.training.run_folder import RunProgress
-from bplat.training.setup import Setup
-from bplat.training.splits import Split
+from bplat.training.run.folder import RunProgress
+from bplat.training.setup.splits import Split
+from bplat.training.setup.start import Setup
 
 
-class Mode(ABC):
-    """A mode trains `setup.model` in place. `cache` is a folder of its own, which lasts as long as the run."""
+class Learner(ABC):
+    """It trains `setup.model` in place. `cache` is a folder of its own, which lasts as long as the run."""
 
     state: nn.Module  # the model and whatever is learnt beside it; with the optimisers, all that a resumed run needs
     optimizers: list[torch.optim.Optimizer]
-    starts_trained = False  # whether the weights before the first epoch are worth scoring and keeping
 
     def __init__(self, setup: Setup, cache: Path, processes: Processes) -> None:
         self.setup, self.cache, self.processes = setup, cache, processes

@@ -2,16 +2,30 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from enum import Enum, auto
 from typing import Any, get_args
 
 from bplat.card import Card, Resize
-from bplat.data.reading import Reading
 from bplat.errors import BplatError
 from bplat.families import family_of
 from bplat.model.config import VARIANTS
 
 CHOICES = {"variant": tuple(VARIANTS), "resize": get_args(Resize), "recipe": ("fast", "paper")}
 MOVABLE = ("teacher", "parent", "unlabelled")  # paths whose contents are checked instead
+
+
+class Mode(Enum):
+    """The ways to train. `training/modes` has what each does at a step."""
+
+    SCRATCH = auto()
+    FINE_TUNED = auto()  # from a checkpoint, or from published weights
+    FROZEN = auto()  # only the classifier is fitted
+    TAUGHT = auto()  # by a teacher with the same classes
+    INHERITED = auto()  # a BPLAT takes its weights from a pretrained ViT, which then teaches it
+
+    @property
+    def distils(self) -> bool:
+        return self in (Mode.TAUGHT, Mode.INHERITED)
 
 
 @dataclass(frozen=True)
@@ -36,14 +50,14 @@ class Options:
     group: str | None = None
     parent: str | None = None
 
-    @property
-    def inherits(self) -> bool:
-        """Whether a BPLAT takes its weights from a pretrained ViT."""
-        return bool(self.pretrained and self.variant)
-
-    @property
-    def reading(self) -> Reading:
-        return Reading(self.label_column, self.path_column, self.exclude, self.layout, self.group)
+    def mode(self, frozen: object) -> Mode:
+        if frozen:
+            return Mode.FROZEN
+        if self.pretrained and self.variant:
+            return Mode.INHERITED
+        if self.teacher:
+            return Mode.TAUGHT
+        return Mode.FINE_TUNED if self.pretrained or self.init else Mode.SCRATCH
 
     def check(self) -> None:
         """For a new run."""
@@ -59,12 +73,13 @@ class Options:
             raise BplatError("pass --pretrained or --init, not both")
         if self.pretrained and (self.variant == "n" or (self.teacher and not self.arch and not self.variant)):
             raise BplatError("no pretrained ViT has n's width: train with --pretrained, then pass that as --teacher")
-        if self.inherits and self.teacher:
+        mode = self.mode(frozen=False)
+        if mode is Mode.INHERITED and self.teacher:
             raise BplatError("with --variant and --pretrained the parent is the teacher: leave out --teacher")
-        if self.parent and not self.inherits:
+        if self.parent and mode is not Mode.INHERITED:
             raise BplatError("--parent needs --pretrained and --variant t, s or b")
-        if self.unlabelled and not (self.teacher or self.inherits):
-            raise BplatError("--unlabelled needs a --teacher, or --variant with --pretrained, to label the pictures")
+        if self.unlabelled and not mode.distils:
+            raise BplatError("--unlabelled needs a --teacher, or --variant with --pretrained, to label the images")
 
     def resumed(self, saved: "Options", card: Card) -> "Options":
         """A resumed run keeps its settings: a flag may be repeated or left out, but not changed."""

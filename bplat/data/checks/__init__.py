@@ -1,1 +1,0 @@
-"""Signs that a data set was not read as its owner meant. Each gives a warning, and changes nothing."""

@@ -1,0 +1,1 @@
+"""A run, from its first step to its checkpoint: its folder, stopping and resuming."""
