@@ -9,7 +9,7 @@ from typing import Any, get_args
 from torch import nn
 
 from bplat.card import Card, Precision
-from bplat.data.reading import Reading
+from bplat.data.options import DataOptions
 from bplat.data.samples import Dataset
 from bplat.data.sources import open_dataset
 from bplat.errors import BplatError
@@ -64,7 +64,7 @@ def export_onnx(
         if value is not None and not value >= least:
             raise BplatError(f"{name} must be at least {least}, not {value}")
 
-    dataset = _open_data(data, Reading(label_column, path_column, exclude, layout, group), precision)
+    dataset = _open_data(data, DataOptions(label_column, path_column, exclude, layout, group), precision)
     threads = threads or usable_cores()
     with torch_threads(threads):
         model, card = find_weights(variant, Path(checkpoint) if checkpoint else None, img_size, untrained, dataset)
@@ -91,7 +91,9 @@ def export_checked(
     **reading: Any,
 ) -> Report:
     """For an imported model, which may be only an fp32 graph. The file is written if the report has no failure."""
-    gate = gate_for(source, card, precision, _open_data(data, Reading(**reading), precision), images, threads=threads)
+    gate = gate_for(
+        source, card, precision, _open_data(data, DataOptions(**reading), precision), images, threads=threads
+    )
     return _write_if_it_passes(gate, path, precision)
 
 
@@ -121,7 +123,9 @@ def check_parity(
     runner = open_unchecked(artifact, name, BackendOptions(device, threads))
     with torch_threads(threads):
         eager, card = load_tested(checkpoint)
-        dataset = _open_data(data, Reading(label_column, path_column, exclude, layout, group), runner.precision, False)
+        dataset = _open_data(
+            data, DataOptions(label_column, path_column, exclude, layout, group), runner.precision, False
+        )
         gate = gate_for(eager, card, runner.precision, dataset, images, max_drop, threads)
         return gate.check(artifact, runner)
 
@@ -144,7 +148,7 @@ def gate_for(
 
 
 def _open_data(
-    data: str | PathLike[str] | None, reading: Reading, precision: str, calibrates: bool = True
+    data: str | PathLike[str] | None, reading: DataOptions, precision: str, calibrates: bool = True
 ) -> Dataset | None:
     """The images of `--data`. `calibrates` says that a graph in this precision is yet to be made."""
     if precision not in get_args(Precision):

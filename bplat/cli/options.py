@@ -18,7 +18,7 @@ Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Threads = Annotated[int | None, Option(min=1, help="CPU threads.", show_default="the usable cores")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
-# The fields of `Reading`, for every command that reads a data set.
+# The fields of `DataOptions`, for every command that reads a data set.
 LabelColumn = Annotated[
     str | None, Option(metavar="NAME", help="The column of a table that holds the labels.", show_default="recognised")
 ]

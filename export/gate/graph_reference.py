@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
+from bplat.machine import release_freed_memory
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import BackendOptions, Pixels
 from bplat.runtime.onnxruntime.cpu import CpuSession
@@ -37,4 +38,7 @@ class GraphReference:
                 values = numpy_helper.to_array(tensor)
                 moved = values + values * deviation * random.standard_normal(values.shape, np.float32)
                 tensor.CopyFrom(numpy_helper.from_array(moved, tensor.name))
-        return GraphReference(replace(self._graph, content=model.SerializeToString()), self._threads)
+        content = model.SerializeToString()
+        del model, tensor  # which by now hold every weight twice
+        release_freed_memory()
+        return GraphReference(replace(self._graph, content=content), self._threads)

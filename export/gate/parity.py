@@ -112,7 +112,8 @@ class ParityGate:
             return []
         stored, due = graph.card.export.self_test.tolerance, self._self_test(graph).tolerance
         widening = np.divide(stored.median + stored.worst, np.maximum(due.median + due.worst, 1e-12)).max()
-        return [at_most("the self-test's tolerance, over that measured here", widening, RECHECK_HEADROOM)]
+        check = at_most("the self-test's tolerance, over that measured here", widening, RECHECK_HEADROOM)
+        return [replace(check, share_of_bound=None)]
 
     def _check_fp32(self, report: Report, artifact: Artifact, backend: Backend) -> None:
         expected = self._expect(self._flat_and_photographs(self.count))

@@ -9,6 +9,7 @@ from bplat.export.graph import OPSET
 from bplat.export.traced import fold_shapes
 from bplat.runtime.onnx_file import contract_breaches, shape_of
 
+LARGEST_SHAPE_CONSTANT = 2**16  # bytes
 FORBIDDEN = {"NonZero", "If", "Loop", "Scan", "Compress", "Unique", "Scatter", "ScatterElements", "ScatterND"}
 
 
@@ -45,6 +46,9 @@ def _unknown_shapes(model: onnx.ModelProto) -> list[str]:
     if any(node.op_type == "Shape" for node in graph.node):  # a traced graph works out its shapes from the batch
         model = fold_shapes(model)
         graph = model.graph
+    for tensor in graph.initializer:
+        if len(tensor.raw_data) > LARGEST_SHAPE_CONSTANT:  # inference copies the graph twice, and needs no weights
+            tensor.ClearField("raw_data")
     try:
         inferred = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True, data_prop=True).graph
     except onnx.shape_inference.InferenceError as error:

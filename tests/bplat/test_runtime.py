@@ -111,7 +111,7 @@ def test_threads_respect_a_containers_quota(files, monkeypatch):
         ("torch timm", "import bplat.serve.launch, bplat.runtime.tensorrt.backend; bplat.Classifier()"),
         (
             "pydantic fastapi pillow_heif onnx",
-            "import bplat.training.run; bplat.Classifier(backend='torch', device='cpu')",
+            "import bplat.training.api; bplat.Classifier(backend='torch', device='cpu')",
         ),
     ],
 )

@@ -1,5 +1,0 @@
-"""The former name of `DataOptions`."""
-
-from bplat.data.options import DataOptions
-
-Reading = DataOptions
