@@ -120,7 +120,7 @@ class Running:
         with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
             reply_bytes = 5 + len(channel.unary_unary(INFER)(message, timeout=120))
         (data_bytes,) = re.findall(r"\((\d+)\) data", output)
-        answered = min(len(microseconds), round(int(data_bytes) / reply_bytes))
+        answered = min(len(microseconds), round(1.02 * int(data_bytes) / reply_bytes))  # Triton's vary in length
         p99_ms, cpu_ms = float(np.percentile(microseconds, 99)) / 1e3, 1e3 * cpu_seconds / max(1, answered)
         return Round(answered, len(microseconds) - answered, answered / seconds, p99_ms, cpu_ms)
 
