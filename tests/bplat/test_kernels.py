@@ -127,6 +127,7 @@ def test_a_kernel_does_what_its_followers_would(library):
     [
         ("Gelu", {"residual": np.ones(16)}),
         ("Gelu", {"step": 1}),
+        ("Gelu", {"gelu": [1]}),  # only a product takes one on
         ("Gelu", {"gain": np.ones(16), "shift": np.ones(16)}),
         ("GeluToBytes", {}),
         ("GeluToBytes", {"step": 1, "gain": np.ones(16)}),

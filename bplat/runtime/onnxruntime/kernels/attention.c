@@ -70,7 +70,12 @@ static vec weigh(const Head *h, const Group *g, int64_t first, ivec codes) {
         if (g->codes) scores[key] += gather(g->table_centre - g->codes[g->keys[key]], codes);
         highest = at_least(highest, scores[key]);
     }
-    for (int64_t key = 0; key < size; key++) sums += scores[key] = power_of_two((scores[key] - highest) * LOG2_E);
+    for (int64_t key = 0; key < size; key += TOGETHER) {
+        vec x[TOGETHER]; /* it stops at 2^-64, so that no later product is denormal, which would be slow */
+        EACH(i) x[i] = at_least(splat(-64), (scores[key + i] - highest) * LOG2_E);
+        power_of_two(x);
+        EACH(i) if (key + i < size) sums += scores[key + i] = x[i];
+    }
     return sums;
 }
 
@@ -86,7 +91,8 @@ static void add_results(Head h, const int32_t *tokens, int64_t count, vec denomi
                     sums[i] += weights[key * LANES + lane + i] * h.values[part * h.padded + key];
 #pragma GCC unroll 8
             for (int i = 0; i < TILE; i++)
-                if (lane + i < count) AT(h.results + tokens[lane + i] * h.d + part * LANES) += sums[i] * scales[lane + i];
+                if (lane + i < count)
+                    AT(h.results + tokens[lane + i] * h.d + part * LANES) += sums[i] * scales[lane + i];
         }
 }
 

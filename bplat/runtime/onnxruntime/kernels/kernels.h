@@ -12,7 +12,7 @@
 
 /* Where a kernel's results go, and what is done to them on the way, in this order, to save a pass over each. */
 typedef struct {
-    bool gelu;
+    bool gelu;                 /* only after a product, which applies it before `store` */
     const float *residual;     /* NULL, or [rows, width] to add */
     const float *gain, *shift; /* both NULL, or [width]; only for bytes */
     bool as_bytes;

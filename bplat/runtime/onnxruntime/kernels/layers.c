@@ -4,31 +4,35 @@
 #include "kernels.h"
 #include "vector.h"
 
-#define TOGETHER 4 /* rows whose sums advance side by side, since each addition must wait for the one before it */
-
 void layer_norm(Norm norm, const float *x, int64_t rows, Output out) {
     int64_t width = out.width;
     for (int64_t first = 0; first < rows; first += TOGETHER) {
         const float *row[TOGETHER];
         vec sums[TOGETHER] = {0}, squares[TOGETHER] = {0};
         float mean[TOGETHER], scale[TOGETHER];
-        for (int i = 0; i < TOGETHER; i++) row[i] = x + (first + i < rows ? first + i : first) * width;
+        EACH(i) row[i] = x + (first + i < rows ? first + i : first) * width;
         for (int64_t c = 0; c < width; c += LANES)
-            for (int i = 0; i < TOGETHER; i++) sums[i] += AT(row[i] + c);
-        for (int i = 0; i < TOGETHER; i++) mean[i] = total(sums[i]) / width;
+            EACH(i) sums[i] += AT(row[i] + c);
+        EACH(i) mean[i] = total(sums[i]) / width;
         for (int64_t c = 0; c < width; c += LANES)
-            for (int i = 0; i < TOGETHER; i++) squares[i] += (AT(row[i] + c) - mean[i]) * (AT(row[i] + c) - mean[i]);
-        for (int i = 0; i < TOGETHER; i++) scale[i] = 1 / sqrtf(total(squares[i]) / width + norm.epsilon);
+            EACH(i) squares[i] += (AT(row[i] + c) - mean[i]) * (AT(row[i] + c) - mean[i]);
+        EACH(i) scale[i] = 1 / sqrtf(total(squares[i]) / width + norm.epsilon);
         for (int i = 0; i < TOGETHER && first + i < rows; i++)
-            for (int64_t c = 0; c < width; c += LANES)
-                store(out, first + i, c, (AT(row[i] + c) - mean[i]) * scale[i] * AT(norm.gain + c) + AT(norm.shift + c));
+            for (int64_t c = 0; c < width; c += LANES) {
+                vec standard = (AT(row[i] + c) - mean[i]) * scale[i];
+                store(out, first + i, c, standard * AT(norm.gain + c) + AT(norm.shift + c));
+            }
     }
 }
 
 void activate(const float *x, int64_t rows, Output out) {
-    out.gelu = true;
-    for (int64_t row = 0; row < rows; row++)
-        for (int64_t c = 0; c < out.width; c += LANES) store(out, row, c, AT(x + row * out.width + c));
+    for (int64_t row = 0; row < rows; row++, x += out.width)
+        for (int64_t c = 0; c < out.width; c += TOGETHER * LANES) {
+            vec values[TOGETHER];
+            EACH(i) values[i] = AT(x + (c + i * LANES < out.width ? c + i * LANES : c));
+            gelu(values);
+            EACH(i) if (c + i * LANES < out.width) store(out, row, c + i * LANES, values[i]);
+        }
 }
 
 /* It slides along the row with the weights in registers, so each output costs three loads. They go `stride` apart. */
@@ -61,9 +65,11 @@ void convolve(const Depthwise *layer, int64_t first, int64_t last, float *out) {
 void mix(const Depthwise *u, int64_t row, Output out) {
     int64_t grid = u->grid, width = u->width;
     const float *tokens = u->tokens + row * grid * width;
-    vec sums[grid];
+    vec sums[grid + TOGETHER];
+    EACH(i) sums[grid + i] = splat(0);
     for (int64_t c = 0; c < width; c += LANES) {
         slide(u, row, c, (float *)sums, LANES);
-        for (int64_t x = 0; x < grid; x++) store(out, row * grid + x, c, AT(tokens + x * width + c) + gelu(sums[x]));
+        for (int64_t x = 0; x < grid; x += TOGETHER) gelu(sums + x);
+        for (int64_t x = 0; x < grid; x++) store(out, row * grid + x, c, AT(tokens + x * width + c) + sums[x]);
     }
 }

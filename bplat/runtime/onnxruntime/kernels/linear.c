@@ -2,8 +2,17 @@
 #include "kernels.h"
 #include "vector.h"
 
-static inline void store_sums(Product p, Output out, int64_t row, int64_t c, ivec sums) {
-    store(out, row, c, __builtin_convertvector(sums, vec) * AT(p.scales + c) + AT(p.bias + c));
+/* `sums` is [rows, vectors], for the outputs from `c` on, and has room for a multiple of TOGETHER. */
+static inline void store_sums(Product p, ivec *sums, int64_t row, int64_t rows, int64_t c, int vectors, Output out) {
+    vec *x = (vec *)sums;
+    for (int v = 0; v < vectors; v++) {
+        vec scales = AT(p.scales + c + v * LANES), bias = AT(p.bias + c + v * LANES);
+        for (int64_t i = v; i < rows * vectors; i += vectors)
+            x[i] = __builtin_convertvector(sums[i], vec) * scales + bias;
+    }
+    for (int64_t i = 0; out.gelu && i < rows * vectors; i += TOGETHER) gelu(x + i);
+    for (int64_t i = 0; i < rows; i++)
+        for (int v = 0; v < vectors; v++) store(out, row + i, c + v * LANES, x[i * vectors + v]);
 }
 
 /* For AVX2 without VNNI.
@@ -15,7 +24,8 @@ static inline void store_sums(Product p, Output out, int64_t row, int64_t c, ive
 static __m256i load(const void *address) { return _mm256_loadu_si256(address); }
 
 /* The piece stays in registers while the rows pass. */
-static inline void add_piece(const Piece *piece, const uint8_t *bytes, int64_t rows, int64_t stride, __m256i (*sums)[2]) {
+static inline void add_piece(const Piece *piece, const uint8_t *bytes, int64_t rows, int64_t stride,
+                             __m256i (*sums)[2]) {
     __m256i start[2], weights[2][4], ones = _mm256_set1_epi16(1);
     for (int v = 0; v < 2; v++) {
         start[v] = load(piece->start[v]);
@@ -43,8 +53,7 @@ void multiply_avx2(Product p, const Piece *pieces, const int32_t *places, const 
                 __builtin_prefetch((const char *)(pieces + at + 2) + line);
             add_piece(pieces + at, p.bytes + places[at] * STEP, p.rows, p.inputs, sums);
         }
-        for (int64_t row = 0; row < p.rows; row++)
-            for (int v = 0; v < STEP / LANES; v++) store_sums(p, out, row, c + v * LANES, ((ivec *)sums[row])[v]);
+        store_sums(p, (ivec *)sums, 0, p.rows, c, STEP / LANES, out);
     }
 }
 
@@ -83,9 +92,9 @@ void multiply_vnni(Product p, const int32_t *panels, Output out) {
         rows = p.rows - row < TILE ? p.rows - row : TILE;
 #pragma GCC unroll 6
         for (int known = 1; known <= TILE; known++) /* a copy for each number of rows, so that its loops unroll */
-            if (rows == known) multiply_tile(p.bytes + row * p.inputs, known, p.inputs, (ivec *)panel, ahead, pace, sums);
-        for (int i = 0; i < rows * VECTORS; i++)
-            store_sums(p, out, row + i / VECTORS, p.first + i % VECTORS * LANES, sums[i]);
+            if (rows == known)
+                multiply_tile(p.bytes + row * p.inputs, known, p.inputs, (ivec *)panel, ahead, pace, sums);
+        store_sums(p, sums, row, rows, p.first, VECTORS, out);
     }
 }
 #endif

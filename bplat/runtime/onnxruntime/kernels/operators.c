@@ -29,6 +29,7 @@ typedef struct {
     Tensor in[MOST_INPUTS];
     int64_t rows, width, tasks;
     Output out;
+    bool takes_gelu;
     int64_t *picks, picks_shape[5];
     atomic_bool out_of_memory;
 } Call;
@@ -89,7 +90,7 @@ static bool all_within(const Tensor *indices, int64_t most) {
 }
 
 static bool plan_product(Call *c, int64_t rows) {
-    c->out.width = c->in[SCALES].count;
+    c->out.width = c->in[SCALES].count, c->takes_gelu = true;
     c->tasks = divide_up(c->rows, rows) * divide_up(c->out.width, COLUMNS);
     return c->in[BIAS].count == c->out.width;
 }
@@ -244,8 +245,10 @@ static bool plan_output(Call *c, const Tensor *in, bool gives_bytes) {
     Output *out = &c->out;
     out->gelu = gelu->count, out->residual = residual->data, out->gain = gain->data, out->shift = shift->data;
     out->as_bytes = gives_bytes, out->scale = step->count ? 1 / *(float *)step->data : 0;
-    return (!residual->count || residual->count == c->rows * out->width) && step->count == gives_bytes &&
-           (!gain->count || (gives_bytes && gain->count == out->width)) && shift->count == gain->count;
+    if (gelu->count && !c->takes_gelu) return false;
+    if (residual->count && residual->count != c->rows * out->width) return false;
+    if (gain->count && !(gives_bytes && gain->count == out->width)) return false;
+    return shift->count == gain->count && step->count == gives_bytes;
 }
 
 static Status compute(void *kernel, void *context) {
@@ -257,7 +260,8 @@ static Status compute(void *kernel, void *context) {
     call.out.width = call.width = call.in[0].shape[call.in[0].rank - 1];
     call.rows = call.in[0].count / call.width;
     call.tasks = divide_up(call.rows, ROWS);
-    if (call.width % STEP || !self->plan(&call) || !plan_output(&call, call.in + own, self->gives_bytes)) return refuse();
+    if (call.width % STEP || !self->plan(&call)) return refuse();
+    if (!plan_output(&call, call.in + own, self->gives_bytes)) return refuse();
 
     void *output, *picks;
     TRY(KernelContext_GetOutput(context, 0, (int64_t[]){call.rows, call.out.width}, 2, &output));

@@ -59,30 +59,44 @@ static inline void store_bytes(void *address, vec x) {
 }
 #endif
 
-/* 2^x for x <= 0. It stops at 2^-64, so that no later product is denormal, which would be slow. */
-static inline vec power_of_two(vec x) {
-    x = at_least(splat(-64), x);
-    vec rounded = x + 0x1.8p23f; /* its low bits are the nearest integer */
-    vec f = x - (rounded - 0x1.8p23f);
-    /* A minimax fit of 2^f on [-0.5, 0.5], good to 2e-9. */
-    vec p = 0.00133999379f + f * 0.000153458288f;
-    p = 1 + f * (0.693147206f + f * (0.240226469f + f * (0.0555032876f + f * (0.00961848896f + f * p))));
-    return p * (vec)(((uvec)rounded + 127) << 23);
+/* A step of a polynomial must wait for the one before it, so several vectors take each step side by side. */
+#define TOGETHER 4
+#define EACH(i) _Pragma("GCC unroll 4") for (int i = 0; i < TOGETHER; i++)
+
+/* The coefficients go from the highest power down. */
+static inline void polynomial(const float *coefficients, int degree, const vec *x, vec *out) {
+    EACH(i) out[i] = splat(coefficients[0]);
+#pragma GCC unroll 8
+    for (int step = 1; step <= degree; step++) EACH(i) out[i] = out[i] * x[i] + coefficients[step];
 }
 
-/* The exact GELU, not the tanh form: max(x, 0) - |x| Q(|x|), where Q is the normal distribution's tail. */
-static inline vec gelu(vec x) {
-    vec a = at_most(splat(6), (vec)((ivec)x & INT32_MAX));
+/* 2^x for x from -64 to 0, in place, on TOGETHER vectors. */
+static inline void power_of_two(vec *x) {
+    /* A minimax fit of 2^f on [-0.5, 0.5], good to 2e-9. */
+    const float fit[] = {0.000153458288f, 0.00133999379f, 0.00961848896f, 0.0555032876f, 0.240226469f, 0.693147206f, 1};
+    const float magic = 0x1.8p23f + 127; /* a sum with it has the nearest integer, as an exponent, in its low bits */
+    vec rounded[TOGETHER], f[TOGETHER];
+    EACH(i) rounded[i] = x[i] + magic, f[i] = x[i] - (rounded[i] - magic);
+    polynomial(fit, 6, f, x);
+    EACH(i) x[i] *= (vec)((uvec)rounded[i] << 23);
+}
+
+/* In place, on TOGETHER vectors. It is the exact GELU, not the tanh form: max(x, 0) - |x| Q(|x|), where Q is the
+ * normal distribution's tail. */
+static inline __attribute__((always_inline)) void gelu(vec *x) {
     /* A minimax fit of log2 Q on [0, 6], which leaves an error of 1e-8 in the result. */
-    vec p = -0.000253412960f + a * (-0.000138096380f + a * (2.92734676e-5f + a * -1.99200554e-6f));
-    p = -0.459172249f + a * (-0.0526030138f + a * (0.00721635157f + a * p));
-    return at_least(splat(0), x) - a * power_of_two(-0.999999881f + a * (-1.15110970f + a * p));
+    const float fit[] = {-1.99200554e-6f, 2.92734676e-5f, -0.000138096380f, -0.000253412960f, 0.00721635157f,
+                         -0.0526030138f,  -0.459172249f,  -1.15110970f,     -0.999999881f};
+    vec a[TOGETHER], tail[TOGETHER];
+    EACH(i) a[i] = at_most(splat(6), (vec)((ivec)x[i] & INT32_MAX));
+    polynomial(fit, 8, a, tail);
+    power_of_two(tail);
+    EACH(i) x[i] = at_least(splat(0), x[i]) - a[i] * tail[i];
 }
 
 /* Channels c to c + LANES - 1 of a row. */
 static inline void store(Output out, int64_t row, int64_t c, vec x) {
     int64_t at = row * out.width + c;
-    if (out.gelu) x = gelu(x);
     if (out.residual) x += AT(out.residual + at);
     if (out.as_bytes) {
         if (out.gain) x = x * AT(out.gain + c) + AT(out.shift + c);
