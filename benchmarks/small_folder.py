@@ -33,9 +33,11 @@ TAUGHT = "--teacher {runs}/dinov2-140/model.safetensors"
 TABLE = {  # a row's title, and its flags
     "dinov2-140": ("DINOv2-small frozen, 140 px", "--pretrained"),
     "dinov2-112": ("DINOv2-small frozen, 112 px", "--pretrained --img-size 112"),
+    "dinov2-84": ("DINOv2-small frozen, 84 px", "--pretrained --img-size 84"),
     "s-unlabelled": ("S inherited, with unlabelled", "--variant s --pretrained --unlabelled {unlabelled}"),
     "s": ("S inherited", "--variant s --pretrained"),
     "t": ("T inherited", T),
+    "mobilenetv4": ("MobileNetV4 frozen", "--arch mobilenetv4_conv_small.e2400_r224_in1k --pretrained --freeze"),
     "mobilenet": ("MobileNetV3 fine-tuned", MOBILENET),
     "mobilenet-frozen": ("MobileNetV3 frozen", f"{MOBILENET} --freeze"),
     "n-taught": ("n taught, with unlabelled", f"{TAUGHT} --unlabelled {{unlabelled}}"),

@@ -36,6 +36,7 @@ class SpeedRow:
 @dataclass(frozen=True)
 class SpeedTable:
     model: str
+    size: int  # of the input, in pixels a side
     trained: bool
     machine: str
     threads: int
@@ -50,7 +51,8 @@ class SpeedTable:
     def __str__(self) -> str:
         width = max(len(row.backend) for row in self.rows)
         lines = [
-            f"{self.model}{'' if self.trained else ' (untrained weights)'}, {self.threads} thread(s), {self.machine}",
+            f"{self.model}{'' if self.trained else ' (untrained weights)'} at {self.size} px, "
+            f"{self.threads} thread(s), {self.machine}",
             f"Speed is over {self.baseline}: the median of {self.rounds} rounds, and its quartiles.",
             "",
             f"{'backend':<{width}}  batch        ms  images/s  speed",
@@ -64,7 +66,7 @@ class SpeedTable:
 
 def contenders(artifacts: Sequence[Artifact], device: str, threads: int, max_batch: int) -> Contenders:
     """Every backend that loads and passes its self-test. Eager PyTorch comes first, if there is a checkpoint."""
-    found = {}
+    found, said = {}, set[str]()
     for artifact in artifacts:
         for name, place in candidates(artifact, "auto", device):
             for precision in ["fp32", "fp16"] if name == "torch" and place != "cpu" else ["auto"]:
@@ -77,7 +79,9 @@ def contenders(artifacts: Sequence[Artifact], device: str, threads: int, max_bat
                         note(f"left out {name} on {place}: {first_line(error)}")
                     break
                 for line in model.notes[:-1]:  # the last only names the backend
-                    note(line)
+                    if line not in said:
+                        note(line)
+                said.update(model.notes)
                 found[f"{model.backend} {model.device} {model.precision}"] = model.run
     if not found:
         raise UnavailableError("no backend can run this model here")
@@ -93,13 +97,17 @@ def measure(contenders: Contenders, card: Card, batches: Sequence[int], rounds: 
             SpeedRow(name, batch, t.median * 1e3, batch / t.median, t.speed_over(times[baseline]))
             for name, t in times.items()
         ]
-    return SpeedTable(card.name, card.trained, describe_machine(), threads, rounds, baseline, rows)
+    return SpeedTable(card.name, card.size, card.trained, describe_machine(), threads, rounds, baseline, rows)
+
+
+def has_gpu() -> bool:
+    with suppress(UnavailableError):
+        return bool(gpu_name(0))
+    return False
 
 
 def describe_machine() -> str:
-    parts = [processor_name()]
-    with suppress(UnavailableError):
-        parts.append(gpu_name(0))
+    parts = [processor_name(), gpu_name(0)] if has_gpu() else [processor_name()]
     for package in PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             parts.append(f"{package} {metadata.version(package)}")
