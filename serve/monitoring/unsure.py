@@ -180,13 +180,14 @@ def folder_name(label: str) -> str:
 
 
 def _write(content: bytes, path: Path, root: Path) -> None:
-    """The subfolder is made last, since one that a full disk left empty would be a class without images."""
+    """The subfolder is made last, since one that a full disk left empty would be a class without images.
+
+    There is no fsync: on a busy disk each takes tens of milliseconds, and a stopping service would lose what waits.
+    """
     scratch = root / ".incoming"  # only the holder of the lock writes
     try:
         with open(scratch, "wb", opener=partial(os.open, mode=PRIVATE_FILE)) as file:
             file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
         for folder in reversed(path.relative_to(root).parents):
             (root / folder).mkdir(PRIVATE_FOLDER, exist_ok=True)
         scratch.replace(path)

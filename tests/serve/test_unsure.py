@@ -2,6 +2,7 @@
 
 import io
 import os
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -120,13 +121,14 @@ def test_a_jpeg_loses_a_comment_before_any_scan_and_nothing_more(mode, options):
     assert keep(plain.replace(b"\xff\xda", b"\xff\xfe\x00\x08SECRET\xff\xda")) == plain
 
 
-def test_all_that_waits_when_the_service_stops_is_saved():
-    keeper = Keeper()
-    with FileLock(KEPT / ".lock"):
-        for number in range(1024):
-            keeper.offer(encode(np.full((2, 2, 3), (number // 256, number % 256, 0), np.uint8), "BMP"))
+def test_a_stopping_service_waits_for_a_slow_disk():
+    keeper, slow_disk = Keeper(), FileLock(KEPT / ".lock", thread_local=False)
+    slow_disk.acquire()
+    for seed in range(100):
+        keeper.offer(drawn_png(seed))
+    threading.Timer(1.5, slow_disk.release).start()
     keeper.folder.flush()
-    assert len(kept_files()) == 1024
+    assert len(kept_files()) == 100
 
 
 @pytest.mark.parametrize("index", ["as it is", "missing", "damaged"])
