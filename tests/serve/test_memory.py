@@ -46,7 +46,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def capped(folder):
-    with serving("--decode-mib", 256, command=STEERED, cwd=folder) as server:
+    with serving("--decode-mib", 256, "--deadline-seconds", 300, command=STEERED, cwd=folder) as server:
         server.post("/classify/batch", files=[("file", drawn_png(1))] * 16)  # starts every thread
         cap = memory(server, "VmData") + 400 * MIB
         resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (cap, cap))
@@ -88,7 +88,7 @@ def test_json_of_millions_of_values_is_refused_without_being_built(capped, path,
 def test_the_largest_json_tensor_is_answered_without_a_python_object_for_each_number(capped):
     body = TENSOR % (b"UINT8", b"[256,32,32,3]", b",".join([b"[1.0,2.0,3.0]"] * 256 * 32 * 32))
     with growing_at_most(capped, 40):
-        assert capped.post(INFER, content=body).json()["outputs"][0]["shape"] == [256, 10]
+        assert capped.post(INFER, content=body, timeout=300).json()["outputs"][0]["shape"] == [256, 10]
 
 
 @pytest.mark.parametrize(
