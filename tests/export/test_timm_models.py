@@ -24,7 +24,6 @@ NARROW = {
     "test_efficientnet": {},
     "deit_tiny_distilled_patch16_224": {"embed_dim": 48, "depth": 2, "patch_size": 8},
 }
-# benchmarks/timm_families.py builds every precision.
 ENGINES = {"resnet18": "int8", "test_efficientnet": "fp16", "deit_tiny_distilled_patch16_224": "fp16"}
 
 
