@@ -77,7 +77,7 @@ function failure(status, detail) {
     return new FileError(limit ? `This picture is too large: the limit is ${limit}.` : "This picture is too large.");
   }
   if (status === 429) return new Error("The service is busy. Try again in a moment.");
-  if (status === 504) return new Error("The service did not answer in time. It is busy, or its deadline is too short for this model.");
+  if (status === 504) return new Error("The service did not answer in time: it is busy, or the model too slow.");
   if (status > 501) return new Error("The service is not answering. It may be restarting, so try again in a moment.");
   if (typeof detail !== "string") return new Error("The request did not get through to the service.");
   if (status === 400) return new FileError("This picture is damaged or incomplete.");

@@ -11,7 +11,7 @@ export function element(tag, properties, ...children) {
   return node;
 }
 
-/** As `replaceChildren`, but a node that stays in its order is not moved, so it keeps the focus and a click that has begun. */
+/** As `replaceChildren`, but a node that keeps its order stays put, and keeps the focus or a click that has begun. */
 export function setChildren(parent, nodes) {
   const kept = new Set(nodes);
   for (const child of [...parent.children]) if (!kept.has(child)) child.remove();

@@ -83,7 +83,8 @@ function remove(chosen) {
   for (const panel of removed) panel.cancel();
   $("#removed span").textContent = `Removed ${chosen.length > 1 ? `${number(chosen.length)} pictures` : chosen[0].name}.`;
   draw();
-  (neighbour?.article.isConnected ? $(".remove", neighbour.article) : $("#removed button")).focus(); // so that the keyboard keeps its place
+  // The keyboard keeps its place.
+  (neighbour?.article.isConnected ? $(".remove", neighbour.article) : $("#removed button")).focus();
 }
 
 function undoRemoval() {

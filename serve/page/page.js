@@ -12,7 +12,7 @@ function tell(text) {
 
 function add(images) {
   if (!images.length) return tell("That folder has no pictures in it.");
-  if (images.length > MAX_IMAGES) return tell(`That is more than ${number(MAX_IMAGES)} pictures. Add them a part at a time.`);
+  if (images.length > MAX_IMAGES) return tell(`That is more than ${number(MAX_IMAGES)} pictures. Add them in parts.`);
   tell("");
   addImages(images);
 }

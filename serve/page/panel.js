@@ -3,7 +3,7 @@
 import { call, curlLine, download, needsKey } from "./api.js";
 import { $, element, FileError, percent, showError } from "./dom.js";
 import { Explorer } from "./explorer.js";
-import { isFromShownModel, latestCheck } from "./header.js";
+import { isFromShownModel, latestCheck, shownModel } from "./header.js";
 
 export class Panel {
   state = "waiting"; // then "answered", "failed", or "refused" if the fault lies in the file
@@ -17,7 +17,7 @@ export class Panel {
   #attempt; // aborted when its answer is no longer wanted
   #revealing = false;
 
-  /** `image` is `{ name, file }`, `{ name, open }` for one in a folder, or `{ name, url }` for one that the service holds. */
+  /** `image` is `{ name, file }`, `{ name, open }` in a dropped folder, or `{ name, url }` if the service holds it. */
   constructor(image, list) {
     this.#image = image;
     this.#list = list;
@@ -70,7 +70,8 @@ export class Panel {
     const { signal } = (this.#attempt = new AbortController());
     this.#setState("waiting", element("span", { className: "waiting" }, "Waiting for the service…"));
     try {
-      [this.answer, this.#model] = await this.#ask(signal);
+      this.answer = await this.#ask(signal);
+      this.#model = shownModel;
       this.#setState("answered");
       this.#showAnswer();
       this.#complete();
@@ -95,9 +96,8 @@ export class Panel {
     if (!isFromShownModel(answer)) await this.#list.checkService();
     // The service's preview, not the browser's own decoding: only that is sure to be what the model saw.
     if (answer.input) await (answer.preview = element("img", { src: answer.image, alt: "What the model sees" })).decode();
-    const model = await latestCheck;
     signal.throwIfAborted();
-    return [answer, model];
+    return answer;
   }
 
   /** A closed row is sent only a thumbnail, so that thousands fit in memory. Once it is open, it asks for the rest. */
