@@ -23,57 +23,38 @@ from bplat.progress import short_list, warn
 
 
 @dataclass(frozen=True)
-class AuditedImage:
-    sample: Sample
-    split: str
-    row: int  # its place among all the images, and in the corrected table
-
-    @property
-    def file(self) -> str:
-        """The path that opens it, or its shard and row."""
-        return self.sample.name if self.sample.packed else self.sample.file
-
-
-@dataclass(frozen=True)
 class Suspect:
-    image: AuditedImage
+    row: int  # its place among the audit's samples, and in the corrected table
     suggested: str
     score: float  # from 0.5 to 1: the probability of the suggested class as against the label
 
 
 @dataclass(frozen=True)
-class Size:
-    width: int
-    height: int
-    file_bytes: int
+class Copy:
+    row: int
+    width: int = 0
+    height: int = 0
+    file_bytes: int = 0
 
 
 @dataclass(frozen=True)
-class Copies:
-    """A group of near-duplicates."""
-
-    sizes: dict[AuditedImage, Size]
-    best: AuditedImage  # the one to keep
-
-    @property
-    def crosses_splits(self) -> bool:
-        return len({image.split for image in self.sizes}) > 1
-
-    @property
-    def crosses_labels(self) -> bool:
-        return len({image.sample.label for image in self.sizes}) > 1
+class Duplicates:
+    copies: list[Copy]  # the one to keep first
+    labels: list[str]
+    crosses_splits: bool
 
 
 @dataclass(frozen=True)
 class Audit:
-    dataset: Dataset  # of the images that could be read
+    dataset: Dataset
+    samples: list[Sample]  # that could be read
+    classes: list[str]
     network: str
-    images: list[AuditedImage]
     suspects: list[Suspect]  # the likeliest to be wrong first
-    unjudged: list[AuditedImage]
+    unjudged: list[Sample]
     separation: Separation | None
     shuffled_suspects: int
-    duplicates: list[Copies]  # those that cross splits or labels first
+    duplicates: list[Duplicates]  # those that cross splits or labels first
 
     @property
     def has_splits(self) -> bool:
@@ -94,7 +75,7 @@ class Audit:
 
     def findings(self) -> list[str]:
         sentences = []
-        if judged := len(self.images) - len(self.unjudged):
+        if judged := len(self.samples) - len(self.unjudged):
             sentences.append(f"Of {judged:,} images, {len(self.suspects):,} may have the wrong label.")
         if self.unjudged:
             count = f"{len(self.unjudged):,} of the labels" if judged else "The labels"
@@ -110,32 +91,28 @@ class Audit:
         return " ".join([self.caution(), *self.findings()]).strip()
 
     def why_unjudged(self) -> str:
-        if len({image.sample.label for image in self.images}) == 1:
+        if len(self.classes) == 1:
             return "there is only one class"
-        classes = short_list(ordered(image.sample.label for image in self.unjudged))
+        classes = short_list(ordered(sample.label for sample in self.unjudged))
         return f"that takes unrelated pictures of the same class and of another (see {classes})"
 
     def as_dict(self) -> dict[str, Any]:
-        suspects = [
-            {
-                "file": suspect.image.file,
-                "label": suspect.image.sample.label,
-                "suggested": suspect.suggested,
-                "score": round(suspect.score, 6),
-                "split": suspect.image.split,
-            }
-            for suspect in self.suspects
-        ]
+        suspects = []
+        for suspect in self.suspects:
+            sample = self.samples[suspect.row]
+            verdict = {"suggested": suspect.suggested, "score": round(suspect.score, 6)}
+            suspects.append({"file": _file(sample), "label": sample.label, **verdict, "split": sample.split})
+        rows = [[copy.row for copy in group.copies] for group in self.duplicates]
         return {
             "verdict": self.verdict(),
             "separation": self.separation,
             "suspects": suspects,
-            "duplicates": [[image.file for image in group.sizes] for group in self.duplicates],
-            "keep": [group.best.file for group in self.duplicates],
-            "unjudged": [image.file for image in self.unjudged],
+            "duplicates": [[_file(self.samples[row]) for row in sorted(group)] for group in rows],
+            "keep": [_file(self.samples[group[0]]) for group in rows],
+            "unjudged": [_file(sample) for sample in self.unjudged],
             "skipped_files": self.dataset.skipped,
             "warnings": self.dataset.warnings,
-            "images": len(self.images),
+            "images": len(self.samples),
             "features": self.network,
         }
 
@@ -148,9 +125,7 @@ def audit_dataset(
         dataset = inspected(listed, thumbnails.append)
         for line in dataset.warnings[len(listed.warnings) :]:
             warn(line)
-        found = [(sample, split) for split, samples in dataset.splits.items() for sample in samples]
-        images = [AuditedImage(sample, split, row) for row, (sample, split) in enumerate(found)]
-        samples = [image.sample for image in images]
+        samples = dataset.samples
         features = network.features(samples)
     classes = ordered(sample.label for sample in samples)
     indices = {name: index for index, name in enumerate(classes)}
@@ -159,44 +134,47 @@ def audit_dataset(
     copies = duplicate_groups(np.stack(thumbnails))
     verdicts = judge_labels(features, labels, joined(copies, [sample.group for sample in samples]))
     doubted = np.flatnonzero(verdicts.scores > 0.5).tolist()
-    suspects = [Suspect(images[i], classes[verdicts.rivals[i]], float(verdicts.scores[i])) for i in doubted]
+    suspects = [Suspect(i, classes[verdicts.rivals[i]], float(verdicts.scores[i])) for i in doubted]
     return Audit(
         dataset=dataset,
+        samples=samples,
+        classes=classes,
         network=network.name,
-        images=images,
         suspects=sorted(suspects, key=lambda suspect: -suspect.score),
-        unjudged=[images[i] for i in np.flatnonzero(np.isnan(verdicts.scores))],
+        unjudged=[samples[i] for i in np.flatnonzero(np.isnan(verdicts.scores))],
         separation=verdicts.separation,
         shuffled_suspects=verdicts.shuffled_suspects,
-        duplicates=_duplicates(images, copies.tolist(), set(doubted)),
+        duplicates=_duplicates(samples, copies.tolist(), set(doubted)),
     )
 
 
-def _duplicates(images: list[AuditedImage], groups: list[int], doubted_rows: set[int]) -> list[Copies]:
+def _duplicates(samples: list[Sample], groups: list[int], doubted_rows: set[int]) -> list[Duplicates]:
+    def measure(row: int) -> Copy:
+        with suppress(ImageError, OSError):  # it may have gone since it was compared
+            data = samples[row].read()
+            return Copy(row, *header_of(open_image(data, 1)).stored_size, len(data))
+        return Copy(row)
+
+    def rank(rows: list[int]) -> Duplicates:
+        """Keep the largest whose label is not in doubt. Of equals, one that is scored, so scores stay comparable."""
+        trusted = {samples[row].label for row in rows if row not in doubted_rows}
+
+        def merit(copy: Copy) -> tuple[int, ...]:
+            sample = samples[copy.row]
+            pixels, is_original = copy.width * copy.height, not re.search(r"copy|\(\d+\)", sample.name.lower())
+            return sample.label in trusted, pixels, copy.file_bytes, sample.split != "train", is_original
+
+        copies = sorted(map(measure, rows), key=merit, reverse=True)
+        labels = list(dict.fromkeys(samples[copy.row].label for copy in copies))
+        return Duplicates(copies, labels, len({samples[row].split for row in rows}) > 1)
+
     members = defaultdict(list)
-    for image, group in zip(images, groups, strict=True):
-        members[group].append(image)
-    repeated = [group for group in members.values() if len(group) > 1]
-    found = map_ahead(lambda group: _copies(group, doubted_rows), repeated)
-    return sorted(found, key=lambda group: (group.crosses_splits, group.crosses_labels, len(group.sizes)), reverse=True)
+    for row, group in enumerate(groups):
+        members[group].append(row)
+    found = map_ahead(rank, [rows for rows in members.values() if len(rows) > 1])
+    return sorted(found, key=lambda group: (group.crosses_splits, len(group.labels), len(group.copies)), reverse=True)
 
 
-def _copies(images: list[AuditedImage], doubted_rows: set[int]) -> Copies:
-    """Keep the largest whose label is not in doubt. Of equals, one that is scored, so that scores stay comparable."""
-    sizes = {image: _size(image.sample) for image in images}
-    trusted = {image.sample.label for image in images if image.row not in doubted_rows}
-
-    def merit(image: AuditedImage) -> tuple[int, ...]:
-        size, sample = sizes[image], image.sample
-        pixels, is_original = size.width * size.height, not re.search(r"copy|\(\d+\)", sample.name.lower())
-        return sample.label in trusted, pixels, size.file_bytes, image.split != "train", is_original
-
-    return Copies(sizes, max(images, key=merit))
-
-
-def _size(sample: Sample) -> Size:
-    with suppress(ImageError, OSError):  # it may have gone since it was compared
-        data = sample.read()
-        width, height = header_of(open_image(data, 1)).stored_size
-        return Size(width, height, len(data))
-    return Size(0, 0, 0)
+def _file(sample: Sample) -> str:
+    """The path that opens it, or its shard and row."""
+    return sample.name if sample.packed else sample.file

@@ -1,6 +1,7 @@
 """`bplat audit`."""
 
 import json
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -38,12 +39,12 @@ def audit(
 
     if out := out or (None if as_json else DEFAULT_PAGE):
         check_output(out, AUDIT)
-    reading = DataOptions(label_column, path_column, exclude, layout, group)
-    result = audit_dataset(open_dataset(data, reading), model, device=device, threads=threads)
+    options = DataOptions(label_column, path_column, exclude, layout, group)
+    result = audit_dataset(open_dataset(data, options), model, device=device, threads=threads)
     if as_json:
         print(json.dumps(result.as_dict()))
     if out:
         replaced = out.read_text("utf-8", "replace") if out.is_file() else ""
-        write_atomically(out, page(result, [data, *reading.flags()], replaced))
+        write_atomically(out, page(result, shlex.join([data, *options.flags()]), replaced))
         say = note if as_json else print
         say(printable(f"{result.verdict()} See {out}"))

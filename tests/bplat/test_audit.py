@@ -100,7 +100,7 @@ def faulty():
 
 def test_with_a_graph_it_needs_no_torch_and_changes_no_file(faulty):
     before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
-    program = "import sys; sys.modules.update(torch=None, jinja2=None); from bplat.cli import main; main()"
+    program = "import sys; sys.modules.update(torch=None); from bplat.cli import main; main()"
     flags = ["audit", "--data", faulty, "--model", pretrained.GRAPH, "--json", "--threads", "1", "--device", "cpu"]
     done = subprocess.run([sys.executable, "-c", program, *flags], capture_output=True, text=True, check=True)
     found = json.loads(done.stdout)

@@ -2,14 +2,13 @@ import io
 import subprocess
 import sys
 from dataclasses import replace
-from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks.evidence import MODELS, Task, draw_tile, measure, train_on
+from benchmarks.evidence import MODELS, measure, train_on_tiles
 from bplat import BplatError, Classifier
 from bplat.card import Geometry
 from bplat.explain.evidence import Evidence, Occlusion, find_evidence
@@ -36,9 +35,9 @@ def evidence_of_a_dot(size, dot, resize, label=None):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_a_trained_models_peak_lies_on_the_crack_nine_times_in_ten(tmp_path, model):
-    tiles = Task(partial(draw_tile, spots=0), 500, 5, 32)  # quicker to learn than with spots
-    shares = measure(train_on(tiles, model, tmp_path), tiles, 20, first_seed=3_000_000)
-    assert shares["peak on the shape"] >= 0.9 and shares["chance"] < 0.1
+    trained = train_on_tiles(model, tmp_path, tiles=500, epochs=5, spots=0)  # quicker to learn than with spots
+    shares = measure(trained, 20, first_seed=3_000_000, spots=0)
+    assert shares["peak on the crack"] >= 0.9 and shares["chance"] < 0.1
 
 
 @pytest.mark.parametrize("resize", ["squash", "pad", "crop"])

@@ -7,12 +7,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from bplat.audit.viewer import VIEWER, enlargeable
 from bplat.card import Card
 from bplat.data.loading import Loaded, load
 from bplat.data.samples import Sample
@@ -22,6 +20,7 @@ from bplat.evaluation.confidence import RULE
 from bplat.evaluation.summary import summarise
 from bplat.files import write_atomically
 from bplat.images.data_uri import data_uri
+from bplat.pages import render, thumbnails
 from bplat.training.report import figures
 from bplat.training.report.advice import History, advice, advice_when_unscored, score_warnings
 from bplat.training.report.commands import Commands
@@ -78,8 +77,8 @@ def write_run_report(
         worst_of_group.setdefault(group_of[mistake.sample], mistake)
     shown = {mistake.sample: mistake for mistake in islice(worst_of_group.values(), MISTAKES_SHOWN)}
     spread = samples[:: max(1, len(samples) // USAGE_IMAGES)]
-    template = jinja2.Template(Path(__file__).with_name("page.html").read_text("utf-8"), autoescape=True)
-    page = template.render(
+    page = render(
+        Path(__file__).with_name("page.html"),
         card=card,
         result=result,
         validated=validated,
@@ -90,13 +89,10 @@ def write_run_report(
         weakest_first=sorted(result.classes, key=lambda row: (row.recall is None, row.recall)),
         matrix=confusion_matrix(answers, card.classes),
         mistakes=mistakes,
-        shown_mistakes=[
-            (shown[item.sample], enlargeable(item.sample), figures.image_uri(item.pixels))
-            for item in inputs(list(shown))
-        ],
-        viewer=VIEWER,
+        shown_mistakes=[(shown[item.sample], figures.image_uri(item.pixels)) for item in inputs(list(shown))],
+        thumbnails=thumbnails(list(shown)),
         rule=RULE,
-        eval_command=commands.eval_on_new_images(),
+        commands=commands,
         mistakes_file=MISTAKES_FILE,
         mistakes_uri=data_uri(mistakes_path.read_bytes(), "text/csv"),
         curves=figures.curves(history),
