@@ -6,6 +6,7 @@ import random
 import re
 import time
 import traceback
+from typing import Any
 
 from bplat.errors import DeviceFaultError
 from bplat.serve.http.errors import CALLER_GONE, Refusal, as_refusal
@@ -54,7 +55,7 @@ class Call:
             metrics.stages.labels(name, "total").observe(seconds)
         if not self.service.settings.access_log or (is_probe and self.status == 200):
             return
-        fields = model.identity | pending.answer if pending and model else {}
+        fields: dict[str, Any] = model.identity | pending.answer if pending and model else {}
         if b"traceparent" in self.headers and (trace := TRACEPARENT.match(self.headers[b"traceparent"])):
             fields |= {"traceparent": trace[0].decode(), "trace_id": trace[1].decode()}
         ms = round(seconds * 1000, 1)

@@ -166,8 +166,9 @@ class PendingRequest:
             self.model.release()
 
     def _reason(self) -> Exception:
-        if self._cause:
-            return self._cause
+        cause, self._cause = self._cause, None  # its traceback will lead back here, and that cycle would keep the body
+        if cause:
+            return cause
         if self.upload_seconds is None:
             return SlowUploadError(f"the upload took longer than the limit of {self._settings.upload_seconds:g} s")
         allowed = self.deadline - self._start - self.upload_seconds

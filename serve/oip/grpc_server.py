@@ -8,6 +8,7 @@ from functools import partial
 
 import grpc
 from grpc import StatusCode
+from grpc.aio import ServicerContext
 from open_inference.grpc import protocol as messages
 
 from bplat import __version__
@@ -17,7 +18,7 @@ from bplat.serve.http.errors import shortened
 from bplat.serve.oip import grpc_codec, protocol
 from bplat.serve.oip.grpc_uploads import Uploads
 from bplat.serve.pending import PendingRequest, admit
-from bplat.serve.service import Service
+from bplat.serve.service import Service, UnknownModelError
 from bplat.serve.settings import MIB
 
 INFERENCE, HEALTH = "inference.GRPCInferenceService", "grpc.health.v1.Health"
@@ -40,8 +41,7 @@ CODES = {
     504: StatusCode.DEADLINE_EXCEEDED,
 }
 
-Context = grpc.aio.ServicerContext
-Method = Callable[[Call, Context], Awaitable[bytes]]
+Method = Callable[[Call, ServicerContext], Awaitable[bytes]]
 
 
 class GrpcServer:
@@ -92,7 +92,7 @@ class GrpcServer:
     def _handler(self, path: str, method: Method) -> grpc.RpcMethodHandler:
         is_public = path.endswith(PUBLIC)
 
-        async def handle(_: object, context: Context) -> bytes:
+        async def handle(_: object, context: ServicerContext) -> bytes:
             given = context.invocation_metadata()
             call = Call(self._service, {key.encode(): text.encode() for key, text in given if isinstance(text, str)})
             context.set_trailing_metadata((("x-request-id", call.id),))
@@ -118,7 +118,7 @@ class GrpcServer:
         # As a stream, so that a call reaches us at its headers, and can be refused before its message is read.
         return grpc.stream_unary_rpc_method_handler(handle)
 
-    async def _infer(self, call: Call, context: Context) -> bytes:
+    async def _infer(self, call: Call, context: ServicerContext) -> bytes:
         service = self._service
         async with admit(service, 0) as pending:
             call.pending = pending
@@ -130,7 +130,7 @@ class GrpcServer:
             request, images = await service.decoder.parse(lambda _: grpc_codec.read_request(message, *limits), body)
             return await protocol.infer(pending, request, images, partial(grpc_codec.write_reply, model, request))
 
-    async def _answer(self, question: Callable[[bytes], bytes], call: Call, context: Context) -> bytes:
+    async def _answer(self, question: Callable[[bytes], bytes], call: Call, context: ServicerContext) -> bytes:
         """For a call without images. It is answered even when the service is full, or still loading."""
         async with PendingRequest(self._service) as pending:
             return question(await self._uploads.read(context, pending, charged=False))
@@ -141,9 +141,11 @@ class GrpcServer:
 
     def _model_ready(self, body: bytes) -> bytes:
         asked = grpc_codec.parse(messages.ModelReadyRequest, body)
-        if self._service.ready:
-            protocol.addressed_model(self._service, asked.name, asked.version)
-        return messages.ModelReadyResponse(ready=self._service.ready).SerializeToString()
+        try:
+            ready = self._service.ready and bool(protocol.addressed_model(self._service, asked.name, asked.version))
+        except UnknownModelError:  # as Triton answers
+            ready = False
+        return messages.ModelReadyResponse(ready=ready).SerializeToString()
 
     def _model_metadata(self, body: bytes) -> bytes:
         asked = grpc_codec.parse(messages.ModelMetadataRequest, body)
@@ -152,6 +154,6 @@ class GrpcServer:
         return messages.ModelMetadataResponse(**described, properties=properties).SerializeToString()
 
 
-def _seconds_left(context: Context) -> float:
+def _seconds_left(context: ServicerContext) -> float:
     seconds = context.time_remaining()
     return math.inf if seconds is None else seconds

@@ -38,8 +38,9 @@ class Placeholder:
 
 def _run(settings: Settings, listener: socket.socket) -> None:
     threading.Thread(target=exit_with_parent, daemon=True).start()
-    bounds = {"unsure_below": Settings.unsure_below, "keep_unsure_mib": Settings.keep_unsure_mib}
-    _PlaceholderServer(Service(replace(settings, keep_unsure=None, **bounds), load=False)).run([listener])
+    # These two, or it would repeat a warning about them.
+    quiet = replace(settings, unsure_below=Settings.unsure_below, keep_unsure_mib=Settings.keep_unsure_mib)
+    _PlaceholderServer(Service(quiet, load=False)).run([listener])
 
 
 class _PlaceholderServer(Server):

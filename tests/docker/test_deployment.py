@@ -38,6 +38,14 @@ def test_the_dockerfile_passes_hadolint(name):
     assert done.returncode == 0, done.stdout
 
 
+def test_the_gpu_image_is_built_by_the_cpu_images_steps_with_their_compiler():
+    def steps(name):
+        return re.findall(r"(?m)^(?:FROM|RUN|COPY| +&&) .*", (DOCKER / name).read_text().partition("\nENV")[0])
+
+    cpu = [step.replace(" cpu ", ' "$TENSORRT" ') for step in steps("cpu.Dockerfile")]
+    assert steps("gpu.Dockerfile")[: len(cpu)] == cpu and "gcc" in cpu[1]
+
+
 def test_the_compose_file_is_valid_and_reserves_the_gpu():
     plugin = (
         shutil.which("docker") and not subprocess.run(["docker", "compose", "version"], capture_output=True).returncode
@@ -49,6 +57,7 @@ def test_the_compose_file_is_valid_and_reserves_the_gpu():
 
 def test_the_gpu_images_settings_refuse_to_serve_from_the_cpu(no_gpu):
     env = environment(instructions("gpu.Dockerfile", "")) | {"BPLAT_HOST": "127.0.0.1", "BPLAT_PORT": "0"}
+    env["BPLAT_CONTAINER_ROOT"] = "."
     done = subprocess.run(
         [sys.executable, "-m", "bplat", "serve"], env=env, capture_output=True, text=True, timeout=120
     )
@@ -81,7 +90,7 @@ def test_the_cpu_images_steps_build_a_wheel_that_serves_without_the_checkout(tmp
         libraries()
     )
 
-    env = environment(steps) | {"BPLAT_HOST": "127.0.0.1", "HOME": "/nonexistent"}
+    env = environment(steps) | {"BPLAT_HOST": "127.0.0.1", "HOME": "/nonexistent", "BPLAT_CONTAINER_ROOT": "."}
     with serving(command=json.loads(steps["ENTRYPOINT"]) + json.loads(steps["CMD"]), env=env) as server:
         best = server.post("/classify", content=CAT.read_bytes()).json()["predictions"][0]
         assert best["score"] == pytest.approx(eager.classify(CAT)[0].score, abs=1e-5)

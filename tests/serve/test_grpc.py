@@ -82,6 +82,7 @@ def client(server):
 
 def test_health_needs_no_key_and_metadata_is_what_http_gives(server, client):
     assert client.is_server_live() and client.is_server_ready() and client.is_model_ready(NAME, "1", KEY)
+    assert not client.is_model_ready("another", headers=KEY) and not client.is_model_ready(NAME, "2", KEY)
     assert client.get_server_metadata(KEY).name == "bplat"
     described, expected = client.get_model_metadata("tiny", headers=KEY), server.get("/v2/models/tiny").json()
     for side in ("inputs", "outputs"):
