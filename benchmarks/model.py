@@ -55,8 +55,8 @@ def main(
     model, card = load_tested(checkpoint) if checkpoint else untrained(variant, 32)
     eager, images = PixelModel(model, card), bundled_crops(32, 32)
     graphs = {"fp32": to_graph(model, card), "int8": to_graph(model, card, "int8", calibration=images)}
-    # Under another architecture's name, the runtime leaves this graph as torch wrote it.
-    plain_card = replace(card, architecture="traced", export=Export("fp32", None))
+    # With no places in its card, the runtime leaves this graph as torch wrote it.
+    plain_card = replace(card, export=Export("fp32", None))
     graphs["traced"] = with_card(traced_graph(model, card, None), plain_card)
     graphs = {name: gate_for(model, card).with_self_test(graph) for name, graph in graphs.items()}
 

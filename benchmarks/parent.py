@@ -1,98 +1,61 @@
-"""An inherited S in int8, beside its parent's fastest int8 at the same grid: python -m benchmarks.parent DATA
+"""An inherited S beside its parent, each as `bplat export` writes it: python -m benchmarks.parent PARENT.onnx S.onnx ...
 
-The two are rows of benchmarks.small_folder, whose runs and files this shares, and makes if they are missing.
+It takes any int8 files, and times each in its faster backend beside the first: alone, in a batch, and on two threads.
 """
 
-import math
-from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
 
 import onnx
-import torch
 import typer
 
 from benchmarks.model import operator_profile
-from benchmarks.small_folder import BACKENDS, trained
-from bplat import export_onnx
 from bplat.benchmark import describe_machine
-from bplat.card import Card, Export
-from bplat.data.sources import open_dataset
-from bplat.export.converters import to_int8
-from bplat.export.exporter import with_card
-from bplat.export.gate.images import for_reduced_precision
-from bplat.export.traced import traced_graph
-from bplat.model import load_checkpoint
+from bplat.photos import bundled_crops
 from bplat.runtime.artifact import Artifact, read_artifact
-from bplat.runtime.backend import BackendOptions, Pixels
-from bplat.runtime.choice import open_unchecked
 from bplat.runtime.loaded import LoadedModel
-from bplat.timing import race
+from bplat.timing import Times, race
 
-PIECES = (1, 8, 32)  # the parent's batch is tried in pieces of each size
-
-
-def quickest_int8(model: Any, card: Card, calibration: Pixels) -> onnx.ModelProto:
-    """DINOv2 with its layer scales folded away, and every layer in int8, whatever that costs in accuracy."""
-    with torch.no_grad():
-        for block in model.blocks:
-            for layer, scale in ((block.attn.proj, block.ls1), (block.mlp.fc2, block.ls2)):
-                layer.weight *= scale.gamma[:, None]
-                layer.bias *= scale.gamma
-            block.ls1 = block.ls2 = torch.nn.Identity()
-    return to_int8(traced_graph(model, card, None), calibration, None, highest_crest=math.inf)
+BATCH = 32
 
 
-def at_fixed_batch(graph: onnx.ModelProto, card: Card, batch: int) -> Artifact:
-    """Which lets a runtime work out every shape as it loads."""
-    graph.graph.input[0].type.tensor_type.shape.dim[0].dim_value = batch
-    return with_card(graph, replace(card, export=Export("int8", batch)))
+def multiply_adds(artifact: Artifact) -> int:
+    """Those of one image's int8 products."""
+    model = onnx.load_from_string(artifact.content)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
+    values = onnx.shape_inference.infer_shapes(model).graph.value_info
+    shapes = {value.name: [axis.dim_value for axis in value.type.tensor_type.shape.dim] for value in values}
+    restored = {node.output[0] for node in model.graph.node if node.op_type == "DequantizeLinear"}
+    products = [node for node in model.graph.node if node.op_type == "Gemm" and node.input[1] in restored]
+    factors = [(shapes[node.input[0]], shapes[node.input[1]]) for node in products]
+    return sum(rows * inputs * outputs for (rows, inputs), (_, outputs) in factors)
 
 
-def compare(
-    batch: int, ours: dict[str, Callable[[], object]], theirs: dict[str, Callable[[], object]], rounds: int
-) -> None:
-    times = race(ours | theirs, rounds)
-    fastest = min((times[name] for name in theirs), key=lambda contender: contender.median)
-    for name, time in times.items():
-        milliseconds, rate = 1e3 * time.median / batch, batch / time.median
-        print(f"| {name} | {batch} | {milliseconds:.1f} | {rate:.0f} | {time.speed_over(fastest)} |", flush=True)
+def fastest(artifacts: list[Artifact], threads: int, batch: int, rounds: int) -> list[tuple[str, Times]]:
+    """Each file's faster backend, and its times."""
+    backends, calls = ("onnxruntime", "openvino"), {}
+    for artifact in artifacts:
+        for backend in backends:
+            model = LoadedModel(artifact, backend=backend, device="cpu", threads=threads)
+            calls[f"{artifact.path} {backend}"] = partial(model.run, bundled_crops(batch, artifact.card.size))
+    times = race(calls, rounds, turn=0.1)
+    found = [[(backend, times[f"{artifact.path} {backend}"]) for backend in backends] for artifact in artifacts]
+    return [min(pairs, key=lambda pair: pair[1].median) for pairs in found]
 
 
-def main(
-    data: Path,
-    runs: Path = Path("runs/small-folder"),
-    threads: int = 1,
-    batch_size: Annotated[list[int] | None, typer.Option(show_default="1 and 32")] = None,
-    rounds: int = 15,
-) -> None:
-    torch.set_num_threads(threads)
-    runs.mkdir(parents=True, exist_ok=True)
-    for row in ("s", "dinov2-112"):
-        trained(row, data, Path(), runs)
-    if not (runs / "s/int8.onnx").exists():
-        export_onnx(runs / "s/model.safetensors", runs / "s/int8.onnx", data=data, precision="int8", images=64)
-    s, dataset = read_artifact(runs / "s/int8.onnx"), open_dataset(data)
-    parent, card = load_checkpoint(runs / "dinov2-112/model.safetensors")
-    s_images, parent_images = (for_reduced_precision(dataset, each).photographs for each in (s.card, card))
-    graph = quickest_int8(parent, card, parent_images[:8])
-
-    print(f"{threads} thread(s), {describe_machine()}")
-    print("| model, in int8 | batch | ms an image | images a second | speed over DINOv2's fastest |")
-    print("| --- " * 5 + "|")
-    for batch in batch_size or [1, 32]:
-        ours: dict[str, Callable[[], object]] = {}
-        theirs: dict[str, Callable[[], object]] = {}
-        for backend, name in BACKENDS.items():
-            served = LoadedModel(s, backend=backend, device="cpu", threads=threads)
-            ours[f"S, {name}"] = partial(served.run, s_images[:batch])
-            for piece in [piece for piece in PIECES if batch % piece == 0]:
-                runner = open_unchecked(at_fixed_batch(graph, card, piece), backend, BackendOptions("cpu", threads))
-                theirs[f"DINOv2, {name}, {piece} at a time"] = partial(runner.run, parent_images[:batch])
-        compare(batch, ours, theirs, rounds if batch == 1 else max(3, rounds // 3))
-    print(f"S in ONNX Runtime, by operator: {operator_profile(s, s_images[:1], threads)}")
+def main(files: list[Path], rounds: int = 15) -> None:
+    artifacts = [read_artifact(file) for file in files]
+    print(describe_machine())
+    print("| file | threads | batch | backend | ms an image | billion multiply-adds a second | speed over the first |")
+    print("| --- " * 7 + "|")
+    for threads, batch in [(1, 1), (1, BATCH), (2, 1)]:
+        results = fastest(artifacts, threads, batch, rounds if batch == 1 else max(3, rounds // 5))
+        for artifact, (backend, times) in zip(artifacts, results, strict=True):
+            seconds = times.median / batch
+            figures = f"{1e3 * seconds:.1f} | {multiply_adds(artifact) / seconds / 1e9:.0f}"
+            print(f"| {artifact.path} | {threads} | {batch} | {backend} | {figures} | {times.speed_over(results[0][1])} |")
+    for artifact in artifacts:
+        print(f"{artifact.path}, by operator: {operator_profile(artifact, bundled_crops(1, artifact.card.size), 1)}")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from bplat.runtime.onnxruntime.cpu import CpuSession, for_cpu
 from bplat.runtime.onnxruntime.packed import packed
 from bplat.runtime.onnxruntime.session import open_session
 from tests.models import lively
-from tests.pictures import CAT
+from tests.pictures import CAT, ROOT
 
 
 @pytest.fixture(params=kernels.BUILDS)
@@ -241,6 +241,13 @@ def test_their_places_come_from_the_card_whatever_the_tensors_are_called(library
     assert b"blocks.0/Gemm_0" not in artifact.content
     assert operators(for_cpu(artifact)[0]).count("Attend") == 2
     assert len(LoadedModel(artifact, device="cpu").notes) == 2  # it is untrained, and what runs it
+
+
+@pytest.mark.parametrize("name", ["tiny.onnx", "tiny-int8.onnx"])
+def test_a_file_of_an_earlier_release_keeps_them(library, name):
+    artifact = read_artifact(ROOT / "tests/released/0.3.0" / name)
+    assert {"Mix", "Norm"} <= set(operators(for_cpu(artifact)[0]))
+    assert not any("kernels" in line for line in LoadedModel(artifact, device="cpu").notes)
 
 
 @pytest.mark.parametrize("fault", ["a renamed tensor", "no library", "refused operands", "wrong answers"])
