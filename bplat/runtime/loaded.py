@@ -23,7 +23,7 @@ from bplat.runtime.onnxruntime import kernels
 from bplat.runtime.predictions import Predictions, top_predictions
 from bplat.runtime.routing import Routing, open_routing
 
-ALL_CORES_FROM = 0.02  # seconds per image on one core; below it, waking other cores costs more than they save
+ALL_CORES_FROM = 0.004  # seconds per image on one core; below it, waking other cores costs more than they save
 NO_KERNELS = "running without the faster CPU kernels: they need x86-64 Linux, AVX2, and gcc when installing"
 INT8_ON_A_GPU = "int8 is for CPUs and fp16 for GPUs, where int8's attention runs in fp32: export with --precision fp16"
 

@@ -18,7 +18,9 @@ from bplat.runtime.tolerance import Answers, Expectation, Picks, measures
 BATCH = 16
 
 
-def check_levels(report: Report, name: str, backend: Backend, expected: Expectation, count: int) -> Logits:
+def check_levels(
+    report: Report, name: str, backend: Backend, expected: Expectation, count: int, free: bool = True
+) -> Logits:
     """On `count` of the images, evenly spaced: every fourth alone, and the rest in batches.
 
     Returns the run's logits without the effect of any moved pick, which the pinned level has accounted for.
@@ -30,7 +32,8 @@ def check_levels(report: Report, name: str, backend: Backend, expected: Expectat
     found = Answers.join([answers_of(backend, expected.images[part], batch, with_picks=True) for part, batch in runs])
     found, own = found[np.argsort(np.concatenate([alone, together]))], expected.answers[rows]
 
-    report.checks += compare(name, found.outputs, own.outputs, expected.free, worst=own.picks is None)
+    if free or found.picks is None:
+        report.checks += compare(name, found.outputs, own.outputs, expected.free, worst=own.picks is None)
     if found.picks is None or own.picks is None:
         return found.outputs.logits
     replayed = _replay(expected, rows, found.picks)

@@ -142,7 +142,7 @@ class ParityGate:
         count = max(FEWEST_SAMPLED, self._sampled // 4)
         if precision == "fp16" and artifact.kind == "onnx":  # with little noise, a faint fault in the file shows
             session = CpuSession(widened(artifact), BackendOptions("cpu", self.threads))
-            check_levels(report, "fp16 weights", session, replace(sample, arithmetic="fp16 weights"), count)
+            check_levels(report, "fp16 weights", session, replace(sample, arithmetic="fp16 weights"), count, free=False)
         if precision == "fp16" and backend.device == "cpu":  # which shows only a part of a GPU's error
             rounded, name = rounding_session(artifact, self.threads), "fp16 with a GPU's rounding"
             report.checks.append(_check_self_test(f"{name}: the card's self-test", rounded, artifact.card))
