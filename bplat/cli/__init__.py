@@ -16,7 +16,7 @@ from bplat.errors import BplatError
 from bplat.progress import printable
 
 EXTRA_OF = {
-    **dict.fromkeys(["torch", "torchvision", "timm", "safetensors", "pyarrow", "onnxscript", "jinja2"], "train"),
+    **dict.fromkeys(["torch", "torchvision", "timm", "safetensors", "pyarrow", "onnxscript"], "train"),
     **dict.fromkeys(["matplotlib", "huggingface_hub"], "train"),
     **dict.fromkeys(["grpc", "open_inference"], "grpc"),
     "openvino": "openvino",
