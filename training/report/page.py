@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -29,13 +28,6 @@ MISTAKES_FILE = "mistakes.csv"
 MISTAKES_SHOWN = 24
 MATRIX_CLASSES = 30
 USAGE_IMAGES = 64
-
-
-@dataclass(frozen=True)
-class MatrixRow:
-    label: str
-    counts: list[int]  # for each class of the matrix, the images of `label` that were given that answer
-    other: int  # those given a class that is not in the matrix
 
 
 def write_run_report(
@@ -102,15 +94,12 @@ def write_run_report(
     write_atomically(path, page.encode(errors="replace"))
 
 
-def confusion_matrix(answers: Sequence[Answer], classes: Sequence[str]) -> list[MatrixRow]:
-    """Of all the classes if they are few, else of those in the commonest mistakes."""
+def confusion_matrix(answers: Sequence[Answer], classes: Sequence[str]) -> dict[str, list[int]]:
+    """Of all classes if they are few, else of those in the commonest mistakes. A row ends with its other answers."""
     counts = Counter((answer.sample.label, answer.predicted) for answer in answers)
     if len(classes) > MATRIX_CLASSES:
         confused = (name for pair, _ in counts.most_common() if pair[0] != pair[1] for name in pair)
         classes = list(dict.fromkeys(confused))[:MATRIX_CLASSES]
     images = Counter(answer.sample.label for answer in answers)
-    rows = []
-    for label in classes:
-        row = [counts[label, predicted] for predicted in classes]
-        rows.append(MatrixRow(label, row, images[label] - sum(row)))
-    return rows
+    rows = {label: [counts[label, predicted] for predicted in classes] for label in classes}
+    return {label: [*row, images[label] - sum(row)] for label, row in rows.items()}
