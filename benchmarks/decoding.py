@@ -1,21 +1,17 @@
 """The memory that decoding really takes, over what `memory_needed` sets aside, for many formats and shapes. Linux only.
 
-Every ratio must stay below 1. `--speed` instead profiles the decoding of a 320 px JPEG.
+Every ratio must stay below 1.
 """
 
 import io
 import multiprocessing
 import re
-import sys
-import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pillow_heif
 from PIL import Image, ImageCms
 
-from benchmarks.servers import photograph
 from bplat.card import Geometry
 from bplat.errors import ImageTooLargeError
 from bplat.images.decode import as_seen, memory_needed, open_image
@@ -76,7 +72,7 @@ def used_over_estimate(data: bytes, small: bytes, size: int) -> float:
     return (status_bytes("VmHWM") - before) / estimate
 
 
-def memory() -> None:
+def main() -> None:
     pillow_heif.register_heif_opener()
     print(f"{'':<38}" + "".join(f"{f'{width}x{height}':>11}" for width, height in SHAPES))
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
@@ -89,29 +85,5 @@ def memory() -> None:
             print(f"{kind:<38}" + "".join(f"{cell:>11}" for cell in cells), flush=True)
 
 
-def speed() -> None:
-    """The steps take turns, so that each finds the caches as it would in use."""
-    data, rounds = photograph(320, 240), []
-    for _ in range(2000):
-        times = [time.thread_time()]
-        image = open_image(data, 32)
-        times.append(time.thread_time())
-        image = as_seen(image, 32)
-        times.append(time.thread_time())
-        fit(image, Geometry(32))
-        times.append(time.thread_time())
-        image = Image.open(io.BytesIO(data))
-        image.draft(None, (64, 64))
-        times.append(time.thread_time())
-        image.load()
-        times.append(time.thread_time())
-        np.asarray(image.resize((32, 32), Image.Resampling.BICUBIC))
-        times.append(time.thread_time())
-        rounds.append(np.diff(times))
-    for name, steps in zip(("bplat", "Pillow alone"), np.median(rounds, 0).reshape(2, 3) * 1e6, strict=True):
-        header, pixels, resizing = steps
-        print(f"{name}: header {header:.0f} µs, pixels {pixels:.0f}, resizing {resizing:.0f}, in all {steps.sum():.0f}")
-
-
 if __name__ == "__main__":
-    speed() if "--speed" in sys.argv else memory()
+    main()

@@ -3,11 +3,13 @@
 import logging
 import warnings
 from contextlib import suppress
+from typing import Any
 
 import onnx
 import torch
 from timm.utils import reparameterize_model
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bplat.card import Card
 from bplat.errors import BplatError, first_line
@@ -17,6 +19,7 @@ from bplat.model.checkpoint import has_branches
 from bplat.model.pixels import PixelModel
 
 EMBEDDING = "embedding"
+LARGEST_FOLDED = 2**18  # values in a tensor, which is enough for the mask of a Swin
 
 
 class _WithEmbedding(PixelModel):
@@ -37,7 +40,8 @@ def traced_graph(model: nn.Module, card: Card, batch: int | None) -> onnx.ModelP
 def trace(model: nn.Module, example: Tensor, outputs: list[str], name: str, any_batch: bool) -> onnx.ModelProto:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        # Fused attention has other strides than its translation, and a view of its result would then fail.
+        with warnings.catch_warnings(action="ignore"), sdpa_kernel(SDPBackend.MATH):
             program = torch.onnx.export(
                 _with_branches_folded(model, example),
                 (example,),
@@ -68,9 +72,16 @@ def _with_branches_folded(model: nn.Module, example: Tensor) -> nn.Module:
 
 
 def fold_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
-    """For a graph whose batch is fixed: the arithmetic on shapes done, which ONNX's own inference cannot follow."""
+    """With its constants folded, among them the arithmetic on shapes, which ONNX's own inference cannot follow.
+
+    What is unused is dropped, and every node gets a name.
+    """
     from onnxscript import ir, optimizer
 
+    def should_fold(node: Any) -> bool | None:
+        """Older exporters build shapes and attention masks from these, which onnxscript would leave alone."""
+        return True if node.op_type in ("ConstantOfShape", "ScatterND") else None
+
     graph = ir.from_proto(model)
-    optimizer.fold_constants(graph, onnx_shape_inference=True)
-    return ir.to_proto(graph)
+    optimizer.fold_constants(graph, onnx_shape_inference=True, input_size_limit=LARGEST_FOLDED, should_fold=should_fold)
+    return ir.to_proto(optimizer.optimize(graph))

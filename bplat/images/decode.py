@@ -10,7 +10,7 @@ from bplat.images import gif, jpeg, netpbm, png, tiff
 from bplat.images.colour import in_srgb, on_white
 from bplat.images.depth import eight_bit
 from bplat.images.formats import accepted_formats, decoding_error, raise_if_system_error, unopened_error
-from bplat.images.header import Header, attach, header_of
+from bplat.images.header import Header, header_of
 from bplat.images.memory import memory_needed
 
 __all__ = ["MAX_PIXELS", "as_seen", "header_of", "memory_needed", "open_image"]
@@ -53,13 +53,7 @@ def open_image(data: bytes, size: int, max_pixels: int = MAX_PIXELS) -> Image.Im
     if max(width, height) > MAX_SIDE:
         raise ImageTooLargeError(f"the image is {width} x {height}, past the limit of {MAX_SIDE:,} pixels a side")
     scans = jpeg.prepare(image, data, 2 * size) if image.format in jpeg.FORMATS else None
-    attach(image, Header((width, height), size, len(data), metadata_bytes, scans))
-    image.info.update(  # TODO: remove once every caller uses header_of
-        stored_size=(width, height),
-        stored_pixels=width * height,
-        metadata_bytes=metadata_bytes,
-        unterminated=bool(scans and scans.unterminated),
-    )
+    image.header = Header((width, height), size, len(data), metadata_bytes, scans)  # type: ignore[attr-defined]
     return image
 
 

@@ -29,12 +29,4 @@ class Header:
 
 def header_of(image: Image.Image) -> Header:
     """For an image from `open_image`."""
-    return image.bplat_header  # type: ignore[attr-defined]
-
-
-def has_header(image: Image.Image) -> bool:
-    return hasattr(image, "bplat_header")
-
-
-def attach(image: Image.Image, header: Header) -> None:
-    image.bplat_header = header  # type: ignore[attr-defined]
+    return image.header  # type: ignore[attr-defined]

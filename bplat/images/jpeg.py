@@ -10,7 +10,7 @@ from typing import Any
 from PIL import Image
 
 from bplat.errors import ImageError
-from bplat.images.header import Header, Scans, has_header, header_of
+from bplat.images.header import Header, Scans, header_of
 
 FORMATS = ("JPEG", "MPO")  # an iPhone's JPEG is an MPO
 SIGNATURE = b"\xff\xd8\xff"
@@ -39,7 +39,7 @@ def prepare(image: Any, data: bytes, side: int) -> Scans:
 
 
 def load(image: Any) -> Image.Image:
-    if image.tile and has_header(image) and (scans := header_of(image).scans):  # opened by us, and not yet decoded
+    if image.tile and hasattr(image, "header") and (scans := header_of(image).scans):  # ours, and not yet decoded
         data = image.fp.getvalue()
         if scans.unterminated:
             image.fp = io.BytesIO(_completed(image, data, header_of(image), scans))

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from bplat.errors import ImageTooLargeError
-from bplat.images.header import has_header, header_of
+from bplat.images.header import header_of
 
 MAX_TEXT_BYTES = 4 * 2**20  # of a file whose values are written out as decimal numbers
 
@@ -15,7 +15,7 @@ def load(image: Any) -> Image.Image:
     decoder = image.tile[0].codec_name if image.tile else None
     if decoder == "ppm" and image.mode in ("L", "I", "RGB"):
         return _scaled_to_eight_bits(image)
-    if decoder in ("ppm", "ppm_plain") and has_header(image) and header_of(image).file_bytes > MAX_TEXT_BYTES:
+    if decoder in ("ppm", "ppm_plain") and hasattr(image, "header") and header_of(image).file_bytes > MAX_TEXT_BYTES:
         limit = MAX_TEXT_BYTES // 2**20
         raise ImageTooLargeError(f"a PPM or PGM written as text is past the limit of {limit} MiB: save it as binary")
     image.load()

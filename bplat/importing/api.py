@@ -1,11 +1,12 @@
 """Importing, for the command and for Python callers."""
 
 import gc
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,7 +21,7 @@ from bplat.export.gate.checks import Report
 from bplat.files import IMPORTED, ONNX, check_output, replacing
 from bplat.importing import proof
 from bplat.importing.conversion import convert
-from bplat.importing.preprocessing import Numbers, Pipeline, Preprocessing, measure, parse_number, parse_numbers
+from bplat.importing.preprocessing import Numbers, Pipeline, Preprocessing, Taken, measure, parse_number, parse_numbers
 from bplat.importing.sources import Source, imagenet_classes, open_source
 from bplat.importing.weights import Weights
 from bplat.machine import release_freed_memory, usable_cores
@@ -30,7 +31,6 @@ from bplat.runtime.torch_backend import torch_threads
 from bplat.training.recipe import parse_setting
 
 AnyPath = str | PathLike[str]
-Taken = dict[str, tuple[Any, str]]  # each setting's value, and where it came from
 
 FLAGS = "the flags"
 MEASURED_IMAGES = 24  # of which about one in four tells how a crop is rounded
@@ -50,7 +50,7 @@ class ImportReport:
         return {"taken": taken, "top1": self.top1} | self.checks.to_dict()
 
     def __str__(self) -> str:
-        rows = [f"{name:<14}{_in_words(value):<34}  from {origin}" for name, (value, origin) in self.taken.items()]
+        rows = [f"{name}: {reprlib.repr(value)}, from {origin}" for name, (value, origin) in self.taken.items()]
         return "\n".join([*map(printable, rows), str(self.checks)])
 
 
@@ -85,17 +85,17 @@ def import_model(
     colours = parse_numbers("--mean", mean), parse_numbers("--std", std)
     flags = Preprocessing(img_size, resize, parse_number("--crop-pct", crop_pct), interpolation, *colours, bgr or None)
     names = _read_classes(classes)
-    splits = open_dataset(Path(data), DataOptions(**reading), need_train=False).splits if data else {}
-    samples = [sample for split in splits.values() for sample in split]
-    photographs = [*proof.bundled_photographs(), *proof.ordinary_photographs(samples)]
+    samples = open_dataset(Path(data), DataOptions(**reading), need_train=False).samples if data else []
 
     with torch_threads(threads), torch.random.fork_rng(devices=[]), replacing(out) as scratch:
         opened = open_source(source, arch, _arguments(set), img_size, as_checkpoint)
         if as_checkpoint and not isinstance(opened.network, Weights):
             raise BplatError("only a network that timm builds can be a checkpoint: write this one to FILE.onnx")
-        preprocessing, card, taken = _settle(out.stem, opened, flags, names, transform, photographs)
-        converted, pipeline = convert(opened, card, preprocessing, threads), transform or opened.pipeline
-        checks = proof.prove(converted, opened.channels, preprocessing, pipeline, photographs)
+        if transform:
+            opened = replace(opened, pipeline=transform, pipeline_name="the transform")
+        preprocessing, card, taken = _settle(out.stem, opened, flags, names)
+        converted = convert(opened, card, preprocessing, threads)
+        checks, is_proved = proof.prove(converted, opened, preprocessing), opened.pipeline is not None
         model, card, top1 = converted.model, converted.card, None
         del opened, converted  # the gate needs their memory
         gc.collect()
@@ -117,7 +117,7 @@ def import_model(
             score = evaluate(scratch, data, device="cpu", threads=threads, **reading)
             top1, advice = score.top1, "if it used to do better, check the flags and the classes' order"
             checks.notes.append(f"top-1 {top1:.1%} on {score.images:,} images: {advice}")
-        if pipeline is None and top1 is None:
+        if not is_proved and top1 is None:
             checks.notes.append("nothing has checked the flags or the classes' order: pass --data with labelled images")
         if on_report:
             on_report(ImportReport(taken, checks, top1))
@@ -131,8 +131,6 @@ def _check_target(out: Path, source: AnyPath | nn.Module, precision: Precision, 
     if out.suffix not in (".onnx", ".safetensors"):
         raise BplatError(f"--out must end in .onnx or .safetensors, not {out.name!r}")
     as_checkpoint = out.suffix == ".safetensors"
-    if precision not in get_args(Precision):
-        raise BplatError(f"unknown precision {precision!r}: use fp32, fp16 or int8")
     if as_checkpoint and precision != "fp32":
         raise BplatError(f"a checkpoint is fp32: for {precision}, write FILE.onnx")
     if precision == "int8" and data is None:
@@ -167,24 +165,13 @@ def _read_classes(classes: AnyPath | Sequence[str] | None) -> list[str] | None:
 
 
 def _settle(
-    name: str,
-    source: Source,
-    flags: Preprocessing,
-    classes: list[str] | None,
-    transform: Pipeline | None,
-    photographs: list[bytes],
+    name: str, source: Source, flags: Preprocessing, classes: list[str] | None
 ) -> tuple[Preprocessing, Card, Taken]:
     """Each setting from the last of these that states it: the source, its pipeline, and the flags."""
-    layers = [(source.preprocessing, source.origin)]
-    pipeline = transform or (source.pipeline if source.preprocessing.missing_flags() else None)
-    if pipeline:
-        images = [proof.decode_plainly(file) for file in photographs[:MEASURED_IMAGES]]
-        layers.append((measure(pipeline, images), "the transform" if transform else "its image processor"))
-    taken: Taken = {}
-    for layer, origin in [*layers, (flags, FLAGS)]:
-        if layer.resize and layer.resize != taken.get("resize", [layer.resize])[0]:
-            taken.pop("crop_pct", None)  # it was meant for another mode
-        taken |= {setting: (value, origin) for setting, value in layer.stated().items()}
+    taken = source.preprocessing.stated(source.origin)
+    if source.pipeline and source.preprocessing.missing_flags():
+        taken |= measure(source.pipeline, proof.plainly_decoded()[:MEASURED_IMAGES]).stated(source.pipeline_name)
+    taken |= flags.stated(FLAGS)
     preprocessing = Preprocessing(**{setting: value for setting, (value, _) in taken.items()})
 
     classes, origin = (source.classes, source.origin) if classes is None else (classes, FLAGS)
@@ -199,11 +186,3 @@ def _settle(
     except ValueError as error:
         raise BplatError(f"bplat cannot preprocess as this model needs: {error}") from error
     return preprocessing, card.with_geometry(geometry), {"classes": (classes, origin)} | taken
-
-
-def _in_words(value: object) -> str:
-    if isinstance(value, list) and isinstance(value[0], str):
-        return f"{len(value)}: {value[0][:12]} ... {value[-1][:12]}"
-    if isinstance(value, list):
-        return ",".join(f"{number:.4g}" for number in value)
-    return f"{value:.4g}" if isinstance(value, float) else str(value)

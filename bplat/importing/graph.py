@@ -10,13 +10,15 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
-from onnxscript import optimizer
 
 from bplat.card import CARD_KEY, Card, Embedding, Export
 from bplat.errors import BplatError, first_line
+from bplat.export.gate.structure import FORBIDDEN
 from bplat.export.graph import OPSET, Graph
+from bplat.export.traced import fold_shapes
 from bplat.images.drawn import drawn_images
 from bplat.importing.preprocessing import Inputs
+from bplat.progress import note
 from bplat.runtime.onnx_file import shape_of
 from bplat.runtime.onnxruntime.session import open_session
 
@@ -125,8 +127,12 @@ def adapt(
     adapted, batch = _wrapped(model, card, colour_matrix, None), None
     if fixed_batch:
         _free_reshapes(adapted.graph, fixed_batch)
-        if not _takes_any_batch(adapted, card):
-            adapted, batch = _wrapped(model, card, colour_matrix, fixed_batch), fixed_batch
+    # What the gate forbids is often arithmetic on shapes, which folds away once the batch is known.
+    is_static = FORBIDDEN.isdisjoint(node.op_type for node in adapted.graph.node)
+    if not is_static or (fixed_batch and not _takes_any_batch(adapted, card)):
+        batch = fixed_batch or 1
+        note(f"this graph works only with its batch fixed, at {batch}")
+        adapted = _wrapped(model, card, colour_matrix, batch)
     return adapted, Export("fp32", batch, embedding=_find_embedding(adapted.graph, len(card.classes)))
 
 
@@ -186,7 +192,7 @@ def _wrapped(
     wrapped.graph.node.extend([*model.graph.node, last])
     wrapped.graph.initializer.extend(model.graph.initializer)
     outputs = copy.deepcopy(wrapped.graph.output[0])
-    wrapped = optimizer.optimize(wrapped)  # folds constants, drops what is unused, and names every node
+    wrapped = fold_shapes(wrapped)
     wrapped.graph.output[0].CopyFrom(outputs)
     for entry in (*wrapped.graph.node, *wrapped.graph.value_info):
         entry.doc_string = ""  # stack traces, with the paths of the author's machine

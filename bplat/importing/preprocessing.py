@@ -18,6 +18,7 @@ from bplat.runtime.backend import Pixels
 Inputs = NDArray[np.float32]  # [images, channels, size, size], as the foreign network takes them
 Pipeline = Callable[[Image.Image], Any]  # from an RGB image to a tensor or an array, channels first or last
 Numbers = str | float | Sequence[float]
+Taken = dict[str, tuple[Any, str]]  # each setting's value, and where it came from
 
 MARGIN = 6  # at 224 px, a photograph of 12 megapixels is still decoded at half scale
 MODES: list[Resize] = ["squash", "crop"]
@@ -38,8 +39,8 @@ class Preprocessing:
     bgr: bool | None = None
     rounding: Rounding | None = None
 
-    def stated(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+    def stated(self, origin: str) -> Taken:
+        return {name: (value, origin) for name, value in vars(self).items() if value is not None}
 
     def missing_flags(self) -> list[str]:
         needed = ["img_size", "resize", "crop_pct", "interpolation", "mean", "std"]
@@ -118,11 +119,12 @@ def measure(pipeline: Pipeline, photographs: Sequence[Image.Image]) -> Preproces
     plain = [Image.new("RGB", (size, size), colour) for colour in ("black", "white", "blue")]
     black, white, blue = run_pipeline(pipeline, plain)[:, :, size // 2, size // 2].astype(np.float64)
     if not (white > black).all():
-        raise BplatError("the source's preprocessing is not a resize and a normalisation: it makes white no brighter")
+        raise BplatError("the source's preprocessing is not a resize and a normalisation: white comes out no brighter")
     bgr = bool(channels == 3 and blue[0] > black[0])
     std = 1 / (white - black)
-    mean, std = (np.resize(values[::-1] if bgr else values, 3) for values in (-black * std, std))
-    colours = Preprocessing(size, mean=_tidy(mean), std=_tidy(std), bgr=bgr or None)
+    in_rgb = (np.resize(values[::-1] if bgr else values, 3) for values in (-black * std, std))
+    means, stds = ([float(f"{value:.6g}") for value in values] for values in in_rgb)  # without float32's noise
+    colours = Preprocessing(size, mean=means, std=stds, bgr=bgr or None)
 
     def error(candidate: Preprocessing, count: int) -> float:
         pixels = np.stack([fit(image, candidate.geometry()) for image in photographs[:count]])
@@ -137,8 +139,3 @@ def measure(pipeline: Pipeline, photographs: Sequence[Image.Image]) -> Preproces
     finalists = [replace(crop, interpolation=name) for crop, name in product(close, get_args(Interpolation))]
     best = min(finalists, key=lambda candidate: error(candidate, len(photographs)))
     return best if best.geometry().crop_pct else replace(best, crop_pct=None, rounding=None)
-
-
-def _tidy(values: NDArray[np.float64]) -> list[float]:
-    """Without the noise of float32."""
-    return [float(f"{value:.6g}") + 0.0 for value in values]

@@ -2,24 +2,22 @@
 
 import io
 import random
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import Image
 
-from bplat.data.samples import Sample
-from bplat.errors import BplatError, ImageError
+from bplat.errors import BplatError
 from bplat.export.gate.checks import Report, at_least, at_most
-from bplat.images.decode import open_image
 from bplat.images.fit import to_input
 from bplat.importing.conversion import Converted
-from bplat.importing.preprocessing import Pipeline, Preprocessing, run_pipeline
+from bplat.importing.preprocessing import Preprocessing, run_pipeline
+from bplat.importing.sources import Source
 from bplat.photos import FOLDER
 from bplat.runtime.backend import Logits
 
-PHOTOGRAPHS = 50  # of ours, and as many again of the user's
+PHOTOGRAPHS = 50
 SAME_PIXELS = 8  # images, which is enough where only rounding may differ
 ROUNDING_SHARE = 1e-4  # of the logits' range
 LOWEST_LOG_SCORE = -30  # a softmax in float32 loses what lies far below
@@ -28,10 +26,11 @@ MOST_SCORE_ERROR = 0.001
 KEEP_CLASS = 0.98
 
 
-def bundled_photographs() -> list[bytes]:
+@cache
+def photographs() -> list[bytes]:
     """JPEG files of many shapes, since how a crop is rounded depends on the shape."""
-    names = sorted(file.name for file in FOLDER.iterdir() if file.name.endswith(".jpg"))
-    photos = [decode_plainly((FOLDER / name).read_bytes()) for name in names]
+    originals = sorted((file for file in FOLDER.iterdir() if file.name.endswith(".jpg")), key=str)
+    photos = [Image.open(io.BytesIO(file.read_bytes())).convert("RGB") for file in originals]
     generator, contents = random.Random(0), []
     for index in range(PHOTOGRAPHS):
         photo = photos[index % len(photos)]
@@ -42,34 +41,16 @@ def bundled_photographs() -> list[bytes]:
     return contents
 
 
-def ordinary_photographs(samples: Sequence[Sample]) -> Iterator[bytes]:
-    """Some of the user's images that are upright, opaque and in sRGB. Other pipelines get the rest wrong."""
-    for sample in random.Random(0).sample(samples, min(len(samples), PHOTOGRAPHS)):
-        with suppress(ImageError, OSError):
-            content = sample.read()
-            image = open_image(content, 1)
-            image.load()
-            is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
-            if is_upright and image.mode in ("L", "RGB") and not {"icc_profile", "transparency"} & set(image.info):
-                yield content
+def plainly_decoded() -> list[Image.Image]:
+    """Those files as a source's own code opens them."""
+    return [Image.open(io.BytesIO(file)).convert("RGB") for file in photographs()]
 
 
-def decode_plainly(content: bytes) -> Image.Image:
-    """As a source's own code opens a file."""
-    return Image.open(io.BytesIO(content)).convert("RGB")
-
-
-def prove(
-    converted: Converted,
-    channels: int,
-    preprocessing: Preprocessing,
-    pipeline: Pipeline | None,
-    photographs: list[bytes],
-) -> Report:
+def prove(converted: Converted, source: Source, preprocessing: Preprocessing) -> Report:
     """Without a pipeline only the network is checked, since nothing can vouch for the flags."""
-    geometry = preprocessing.geometry()
-    pixels = np.stack([to_input(file, geometry) for file in photographs[: None if pipeline else SAME_PIXELS]])
-    inputs, logits = preprocessing.normalise(pixels, channels), converted.run(pixels)
+    geometry, pipeline = preprocessing.geometry(), source.pipeline
+    pixels = np.stack([to_input(file, geometry) for file in photographs()[: None if pipeline else SAME_PIXELS]])
+    inputs, logits = preprocessing.normalise(pixels, source.channels), converted.run(pixels)
     if not np.isfinite(logits).all():
         raise BplatError("the network gives NaN or infinite scores")
 
@@ -82,7 +63,7 @@ def prove(
     if pipeline is None:
         return Report(checks)
 
-    their_inputs = np.concatenate([run_pipeline(pipeline, [decode_plainly(file)]) for file in photographs])
+    their_inputs = run_pipeline(pipeline, plainly_decoded())
     if their_inputs.shape != inputs.shape:
         raise BplatError(f"the source's preprocessing gives {their_inputs.shape[1:]}, and ours {inputs.shape[1:]}")
     # A model that is sure of every image would hide a wrong setting, so the inputs are compared too.
@@ -90,14 +71,16 @@ def prove(
     scores, expected = np.exp(found), np.exp(_log_scores(converted.run_source(their_inputs)))
     of_our_class = expected[np.arange(len(scores)), scores.argmax(1)]
     kept = (of_our_class >= expected.max(1) - MOST_SCORE_ERROR).mean()  # either side of a tie is right
-    error, where = _median_difference(scores, expected), f"the source from {len(photographs)} files"
+    error, where = _median_difference(scores, expected), f"the source from {PHOTOGRAPHS} files"
     checks += [
         at_most(f"{where}: inputs' difference, in levels of 255", levels, MOST_LEVELS),
         at_most(f"{where}: scores' median difference", error, MOST_SCORE_ERROR),
         at_least(f"{where}: images that keep their class", kept, KEEP_CLASS),
     ]
     summary = f"against {where}: {kept:.0%} keep their class, and scores differ by a median of {error:.2g}"
-    return Report(checks, [summary], "The settings are not those of the source's preprocessing, or bplat lacks those")
+    return Report(
+        checks, [summary], "A setting differs from the source's, or its preprocessing is of a kind that bplat lacks"
+    )
 
 
 def _log_scores(outputs: Logits) -> NDArray[np.float64]:

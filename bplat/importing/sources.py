@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass, field
-from functools import partial
+from operator import itemgetter
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import onnx
 from timm.data import ImageNetInfo, create_transform, infer_imagenet_subset
 from torch import Tensor, nn
+from torchvision.transforms import Compose, Grayscale
 
 from bplat.card import Card
 from bplat.errors import BplatError, first_line
@@ -30,6 +31,7 @@ class Source:
     classes: list[str] | None = None
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     pipeline: Pipeline | None = None
+    pipeline_name: str = "its image processor"
 
 
 def open_source(
@@ -124,7 +126,7 @@ def _timm(published: hub.Source, arguments: dict[str, Any], img_size: int | None
     if not preprocessing.missing_flags():
         settings = {key: getattr(config, key) for key in ("interpolation", "mean", "std", "crop_pct", "crop_mode")}
         settings |= {key: settings[key][:channels] for key in ("mean", "std")}
-        pipeline = partial(_in_mode, "RGB" if channels == 3 else "L", create_transform(size, **settings))
+        pipeline = Compose([Grayscale()] * (channels == 1) + [create_transform(size, **settings)])
 
     if "img_size" in arguments or config.fixed_input_size:
         arguments["img_size"] = size  # timm then resamples the position embeddings
@@ -145,10 +147,6 @@ def _timm_classes(published: hub.Source) -> list[str] | None:
     if hub.is_timms_own(published):
         return imagenet_classes(config.num_classes)
     return None
-
-
-def _in_mode(mode: str, transform: Pipeline, image: Any) -> Any:
-    return transform(image.convert(mode))
 
 
 def _transformers(name: str) -> Source:
@@ -177,7 +175,7 @@ def _transformers(name: str) -> Source:
     named = classes != [f"LABEL_{index}" for index in range(len(classes))]
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(repository, **options)
-        pipeline = partial(_pixel_values, processor)
+        pipeline = Compose([processor, itemgetter("pixel_values")])
     except (OSError, ValueError):  # it has none, so the flags must state everything
         pipeline = None
     channels = getattr(config, "num_channels", 3)
@@ -190,7 +188,3 @@ def _check_task(name: str, config: Any) -> None:
         raise BplatError(f"{name} is a {kinds[0]}, not an image classifier")
     if (task := getattr(config, "problem_type", None)) not in (None, "single_label_classification"):
         raise BplatError(f"{name} was trained for {task}, and bplat gives each image one class")
-
-
-def _pixel_values(processor: Any, image: Any) -> Any:
-    return processor(image, return_tensors="pt")["pixel_values"]

@@ -11,6 +11,7 @@ import torch
 import transformers
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
+from timm.models.byobnet import RepVggBlock
 from torch import nn
 from torch.nn import functional
 from torchvision import transforms
@@ -123,11 +124,12 @@ def test_a_graph_that_cannot_be_served_rightly_gets_its_cause(form, flags, cause
         import_model("foreign.onnx", **{"out": "m.onnx"} | FLAGS | flags)
 
 
-def test_any_module_is_traced_but_a_segmenter_is_refused():
+def test_any_module_is_traced_with_its_branches_folded_but_a_segmenter_is_refused():
     torch.manual_seed(0)
-    layers = [nn.Conv2d(3, 8, 4, 4), nn.ReLU(), nn.Conv2d(8, 4, 8), nn.Flatten()]
+    layers = [RepVggBlock(3, 8, stride=2), nn.Conv2d(8, 4, 16), nn.Flatten()]
     import_model(nn.Sequential(*layers, nn.Softmax(1)), "m.onnx", transform=TRANSFORM, **FLAGS)
-    assert_answers("m.onnx", nn.Sequential(*layers)(inputs()), 1e-3)
+    assert_answers("m.onnx", nn.Sequential(*layers).eval()(inputs()), 1e-3)
+    assert sum(node.op_type == "Conv" for node in onnx.load("m.onnx").graph.node) == 2
     with pytest.raises(BplatError, match="a detector or a segmenter"):
         import_model(layers[0], "n.onnx", **FLAGS)
 

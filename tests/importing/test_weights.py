@@ -19,7 +19,6 @@ from torchvision import transforms
 
 from bplat import BplatError, Classifier, import_model, pretrained, train
 from bplat.card import Card
-from bplat.export.traced import traced_graph
 from bplat.model import load_checkpoint
 from tests.importing.networks import CLASSES, FLAGS, PHOTOS, RESIZE, TRANSFORM, assert_answers, inputs, network
 
@@ -143,23 +142,25 @@ def test_a_folder_of_timms_states_everything_and_the_result_can_be_fine_tuned(cl
     card = assert_answers(report["file"], model(inputs(transform)))
 
     tuned = train(colours, "run", init="m.safetensors", freeze=True, device="cpu", threads=1)
-    assert load_checkpoint(tuned)[1].mean == card.mean
+    assert load_checkpoint(tuned)[1].geometry == card.geometry
 
     del config["pretrained_cfg"]["mean"], config["label_names"]
     Path("folder/config.json").write_text(json.dumps(config))
     assert cli("import", "folder", "--out", "n.onnx").err.endswith("never guesses them: --classes, --mean")
 
 
-def test_branches_are_folded_for_the_graph_and_may_be_folded_already():
+def test_weights_may_have_their_branches_folded_already():
     model = network("repvgg_a0")
     for norm in model.modules():
         norm.momentum = 1.0  # so that one pass gives it true statistics
     model.train()(torch.cat([inputs(), torch.randn(14, 3, 32, 32)]))
     model.eval()
     file = from_file(reparameterize_model(model).state_dict(), "repvgg_a0")
-    card = assert_answers(file, model(inputs()), 2e-3)
-    graph = traced_graph(model, card, 1).graph
-    assert sum(node.op_type == "Conv" for node in graph.node) == 22
+    assert_answers(file, model(inputs()), 2e-3)
+
+    save_for_hf(reparameterize_model(model), "folder", {"label_names": CLASSES}, safe_serialization=True)
+    with pytest.raises(BplatError, match="saved with its training-time branches folded"):
+        import_model("folder", "n.onnx")
 
 
 def test_data_gives_the_accuracy_that_flags_alone_cannot_prove(cli, bundled):
