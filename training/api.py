@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import fields
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
@@ -11,7 +11,6 @@ from typing import Any, Literal
 import torch
 
 from bplat.card import Resize
-from bplat.data.options import DataOptions
 from bplat.errors import BplatError
 from bplat.machine import usable_cores
 from bplat.progress import console
@@ -65,28 +64,17 @@ def train(
     `set` takes recipe settings, as `{"shift": 0, "model.depth": 4}` or as `["shift=0"]`.
     A mistake raises `BplatError`. An interrupt saves the run, and then raises `KeyboardInterrupt`.
     """
-    flags: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "freeze": freeze}
+    given = {name: os.fspath(value) if isinstance(value, PathLike) else value for name, value in locals().items()}
+    flags = {name: given[name] for name in ("epochs", "batch_size", "lr", "freeze") if given[name] is not None}
     flags |= {"flip": False} if no_flip else {}
     flags |= {"color": 0.0} if no_color else {}
     flags |= {"mixup": 0.0, "cutmix": 0.0} if no_mix else {}
-    overrides = read_overrides(Path(config) if config else None, set)
-    overrides |= read_overrides(None, {name: value for name, value in flags.items() if value is not None})
-    options = Options(
-        variant=variant,
-        arch=arch,
-        pretrained=pretrained or None,
-        init=os.fspath(init) if init else None,
-        img_size=img_size,
-        resize=resize,
-        recipe=recipe,
-        seed=seed,
-        overrides=overrides,
-        teacher=os.fspath(teacher) if teacher else None,
-        unlabelled=os.fspath(unlabelled) if unlabelled else None,
-        parent=parent,
-        **asdict(DataOptions(label_column, path_column, exclude, layout, group)),
-    )
-    folder = RunFolder(Path(out) if out else _default_folder(options))
+    overrides = read_overrides(Path(config) if config else None, set) | read_overrides(None, flags)
+    given |= {"overrides": overrides, "pretrained": pretrained or None}
+    options = Options(**{field.name: given[field.name] for field in fields(Options)})
+
+    name = Path(arch.rpartition(":")[2]).resolve().name if arch else variant or ("pretrained" if pretrained else "n")
+    folder = RunFolder(Path(out) if out else Path("runs", name))
     if teacher and Path(teacher).resolve() == folder.model.resolve():
         raise BplatError(f"the student would take the place of its teacher, {teacher}: pass another --out")
 
@@ -98,15 +86,9 @@ def train(
         console.quiet = not processes.leader
         if resume:
             saved = folder.load()
-            setup = resumed_run(os.fspath(data), options.resumed(Options(**saved.options), saved.card), saved.card)
+            setup = resumed_run(given["data"], options.resumed(Options(**saved.options), saved.card), saved.card)
         else:
             folder.claim(overwrite)
-            saved, setup = None, new_run(os.fspath(data), folder.path.resolve().name, options)
+            saved, setup = None, new_run(given["data"], folder.path.resolve().name, options)
         Run(setup, folder, processes, saved).fit()
     return folder.model
-
-
-def _default_folder(options: Options) -> Path:
-    if options.arch:
-        return Path("runs", Path(options.arch.rpartition(":")[2]).resolve().name)
-    return Path("runs", options.variant or ("pretrained" if options.pretrained else "n"))

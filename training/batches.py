@@ -1,6 +1,7 @@
 """The batch of each step. It depends only on the seed, the step and the rank, so a resumed run repeats it exactly."""
 
 import random
+import signal
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from bplat.machine import usable_cores
 from bplat.training import augment
 from bplat.training.processes import Processes
 from bplat.training.recipe import Recipe
-from bplat.training.run.stopping import signals_blocked
+from bplat.training.run.stopping import SIGNALS
 from bplat.training.setup.splits import Split
 
 Task = tuple[tuple[int, ...], Tensor]  # a step's seed, and its indices
@@ -110,8 +111,12 @@ class Batches:
         if device.type != "cuda" or workers < 1 or sys.platform != "linux":
             yield (send(decoded[task]) for task in tasks)
             return
-        with signals_blocked():
+        # The workers begin with the two signals blocked, so they outlive one that is sent to the whole group.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        try:
             loader: Any = iter(DataLoader(decoded, None, sampler=tasks, num_workers=workers, pin_memory=True))
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
         try:
             yield (send(images) for images in loader)
         finally:

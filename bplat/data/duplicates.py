@@ -15,6 +15,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from bplat.data.samples import digest
+from bplat.parallel import batched, map_ahead
+from bplat.progress import track
 
 THUMBNAIL_SIZE = 32
 LUMA = np.array([0.3, 0.59, 0.11], np.float32)
@@ -90,15 +92,16 @@ def _aligned_pairs(thumbnails: Thumbnails) -> Indices:
     grids = (details @ _sampling(side).T).reshape(-1, side, side)
     windows = sliding_window_view(grids, (WINDOW, WINDOW), axis=(1, 2))  # each image's, at every shift
 
-    cosines = np.zeros(neighbours.shape, np.float32)
-    for chunk in _chunks(np.arange(len(details))):
-        views = (details[chunk] @ _view_sampling().T).reshape(len(chunk), -1, WINDOW**2)
-        views /= _lengths(views)
-        for index, own in zip(chunk, views, strict=True):
+    def best_cosines(chunk: list[int]) -> Floats:
+        views = (details[chunk] @ view_sampling.T).reshape(len(chunk), -1, WINDOW**2)
+        cosines = []
+        for index, own in zip(chunk, views / _lengths(views), strict=True):
             others = windows[neighbours[index]].reshape(-1, WINDOW**2)
-            best = (own @ others.T).max(0) / _lengths(others)[:, 0]
-            cosines[index] = best.reshape(neighbours.shape[1], -1).max(1)
+            cosines.append((own @ others.T).max(0) / _lengths(others)[:, 0])
+        return np.reshape(cosines, (len(chunk), neighbours.shape[1], -1)).max(2)
 
+    view_sampling, chunks = _view_sampling(), list(batched(range(len(details)), 64))
+    cosines = np.concatenate(list(track(map_ahead(best_cosines, chunks), "looking for related images", len(chunks))))
     ordinary = np.sort(cosines)[:, -min(ORDINARY_RANK, cosines.shape[1])]
     matched = cosines >= np.maximum(LEAST_COSINE, ordinary + COSINE_MARGIN)[:, None]
     rows, places = np.nonzero(matched & (distances <= MOST_COLOUR_CHANGE**2 * colours.shape[1]))

@@ -19,7 +19,8 @@ STANDARD_ERRORS = 3
 
 def mirrored_classes(images: Sequence[Identity], groups: Sequence[str]) -> tuple[str, str] | None:
     """Two classes between which a mirror moves images, as a linear classifier that was not fitted on them sees it."""
-    independent = [image for _, image in sorted(dict(zip(groups, images, strict=True)).items())][:MOST_IMAGES]
+    one_of_each = {(group, image.sample.label): image for group, image in zip(groups, images, strict=True)}
+    independent = [one_of_each[key] for key in sorted(one_of_each)[:MOST_IMAGES]]  # a group's name is a hash
     classes, labels = np.unique([image.sample.label for image in independent], return_inverse=True)
     thumbnails = np.stack([image.thumbnail for image in independent])
     plain, flipped = _predictions(_gradients(thumbnails), _gradients(thumbnails[:, :, ::-1]), labels)

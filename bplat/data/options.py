@@ -1,7 +1,7 @@
 """The flags that say how a data set is read. Every command that reads one takes them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from bplat.errors import BplatError
@@ -33,7 +33,8 @@ class DataOptions:
     def flags(self) -> list[str]:
         """The words of a command line that reads the data in the same way."""
         words = []
-        for name, value in asdict(self).items():
+        for field in fields(DataOptions):
+            value = getattr(self, field.name)
             for text in [value] if isinstance(value, str) else value or []:
-                words += ["--" + name.replace("_", "-"), text]
+                words += ["--" + field.name.replace("_", "-"), text]
         return words

@@ -76,7 +76,7 @@ REFUSED = {
         "--layout folders",
     ),
     "no telling the label": (
-        *listed("path,kind,colour\n", LINE + ",{i}"),
+        *listed("path,kind,colour\n", LINE + ",red"),
         "--label-column with one of path, kind, colour",
     ),
     "no telling the label in a folder": (

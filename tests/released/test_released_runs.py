@@ -24,4 +24,5 @@ def test_a_released_run_resumes_on_its_own_split_and_augmentation(cli, release, 
     outcome = cli("train", "--data", data, "--out", run, "--resume", "--threads", 1, "--device", "cpu")
     assert outcome.code == 0, outcome.err
     assert losses(run) == pytest.approx(reached["losses"], rel=1e-4)
+    assert ("flatters" in outcome.err) == (run == "leaky")
     assert ("6 for validation" if run == "leaky" else "3 held out") in outcome.err

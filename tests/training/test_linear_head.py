@@ -12,16 +12,16 @@ def blobs(distance):
 def test_cross_validation_decays_noise_hard_and_a_clear_signal_little():
     groups = [str(index) for index in range(90)]
     noise, clear = (cross_validate(*blobs(distance), 3, groups) for distance in (0, 2))
-    assert noise.weight_decay == 1 and clear.weight_decay <= 1e-3
-    assert torch.equal(clear.log_probabilities.argmax(1), blobs(2)[1])
+    assert noise[0] == 1 and clear[0] <= 1e-3
+    assert torch.equal(clear[1].argmax(1), blobs(2)[1])
 
 
 def test_a_copy_of_an_image_cannot_give_its_label_away():
     features, labels = blobs(0)
     features, labels = features[:30].repeat(3, 1), labels[:30].repeat(3)
     grouped, apart = (cross_validate(features, labels, 3, [str(i % n) for i in range(90)]) for n in (30, 90))
-    assert (grouped.log_probabilities.argmax(1) == labels).float().mean() < 0.6
-    assert (apart.log_probabilities.argmax(1) == labels).float().mean() > 0.9
+    assert (grouped[1].argmax(1) == labels).float().mean() < 0.6
+    assert (apart[1].argmax(1) == labels).float().mean() > 0.9
 
 
 def test_a_rare_class_counts_as_much_as_a_common_one():

@@ -9,8 +9,9 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from bplat.training import batches, loop
+from bplat.training import batches
 from bplat.training.api import train
+from bplat.training.modes import supervised
 from bplat.training.processes import Processes
 from bplat.training.run.folder import RunFolder
 from tests.null_gpu.device import take_counts
@@ -32,7 +33,7 @@ def stopped_run(data, out, bfloat16=True, **flags):
 
     with (
         each_step(step),
-        patch.object(loop, "GPU_CHECK_EVERY", STEPS),
+        patch.object(supervised, "GPU_CHECK_EVERY", STEPS),
         patch.object(Processes, "total", lambda _, values: torch.zeros(values.shape)),
         patch.object(batches, "usable_cores", lambda: 3),
         patch.object(torch.cuda, "is_bf16_supported", lambda including_emulation=False: bfloat16),
@@ -63,7 +64,7 @@ def test_a_step_never_waits_for_the_gpu_and_sigterm_to_the_process_group_saves_i
 
 def long_run_without_headers(data):
     os.setpgid(0, 0)
-    with patch.object(loop, "sysconfig", SimpleNamespace(get_path=lambda _: "nowhere")):
+    with patch.object(supervised, "sysconfig", SimpleNamespace(get_path=lambda _: "nowhere")):
         stopped_run(data, "long", epochs=100_000)
 
 

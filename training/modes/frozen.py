@@ -103,8 +103,8 @@ def fit_classifier(features: Tensor, split: Split, recipe: Recipe) -> tuple[Head
     """For one row of `features` for each image: a linear classifier, and the weight decay that was chosen for it."""
     labels, classes = split.labels.to(features.device), len(split.card.classes)
     every = -(-len(split) // CROSS_VALIDATED)
-    search = cross_validate(
+    chosen, _ = cross_validate(
         features[::every], labels[::every], classes, split.groups[::every], recipe.balance, recipe.smoothing
     )
-    decays = [decay for decay in WEIGHT_DECAYS if decay >= search.weight_decay]
-    return fit_heads(features, labels, classes, decays, recipe.balance, recipe.smoothing)[-1], search.weight_decay
+    decays = [decay for decay in WEIGHT_DECAYS if decay >= chosen]
+    return fit_heads(features, labels, classes, decays, recipe.balance, recipe.smoothing)[-1], chosen

@@ -24,12 +24,6 @@ class Head:
         return features @ self.weight.T + self.bias
 
 
-@dataclass(frozen=True)
-class CrossValidation:
-    weight_decay: float
-    log_probabilities: Tensor  # [images, classes], each row from a head that was fitted without it
-
-
 def fit_heads(
     features: Tensor,
     labels: Tensor,
@@ -56,8 +50,8 @@ def fit_heads(
 
 def cross_validate(
     features: Tensor, labels: Tensor, classes: int, groups: Sequence[str], balance: bool = True, smoothing: float = 0.0
-) -> CrossValidation:
-    """The weight decay with the least out-of-fold loss. Images with equal `groups` share a fold."""
+) -> tuple[float, Tensor]:
+    """The weight decay with the least out-of-fold loss, and its logits. Images with equal `groups` share a fold."""
     fold_of = torch.from_numpy(folds(labels.tolist(), groups, FOLDS)).to(labels.device)
     predicted = features.new_zeros(len(WEIGHT_DECAYS), len(labels), classes)
     for fold in fold_of.unique():
@@ -65,11 +59,10 @@ def cross_validate(
         if not inside.all():
             heads = fit_heads(features[~inside], labels[~inside], classes, WEIGHT_DECAYS, balance, smoothing)
             predicted[:, inside] = torch.stack([head(features[inside]) for head in heads])
-    predicted = predicted.log_softmax(-1)
     shares = _shares(labels, balance)
     losses = torch.stack([_loss(rows, labels, shares, smoothing) for rows in predicted])
     best = int(losses.argmin())
-    return CrossValidation(WEIGHT_DECAYS[best], predicted[best])
+    return WEIGHT_DECAYS[best], predicted[best]
 
 
 def _shares(labels: Tensor, balance: bool) -> Tensor:

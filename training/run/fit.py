@@ -11,15 +11,15 @@ from torch import Tensor
 
 from bplat.card import Card
 from bplat.errors import BplatError
-from bplat.evaluation import Scores
+from bplat.evaluation import Scores, with_interval
 from bplat.files import write_atomically
 from bplat.model.checkpoint import load_checkpoint, save_checkpoint
-from bplat.progress import note
+from bplat.progress import note, warn
 from bplat.training.calibrate import Rows, calibrated
 from bplat.training.modes import LEARNERS
 from bplat.training.processes import Processes
 from bplat.training.report import write_run_report
-from bplat.training.run import messages
+from bplat.training.report.advice import SMALL_FOLDER, still_rising
 from bplat.training.run.folder import RunFolder, RunProgress, Saved
 from bplat.training.run.stopping import Stopped, stop_requests
 from bplat.training.setup.options import Mode
@@ -35,7 +35,7 @@ class Run:
         self.setup, self.folder, self.processes = setup, folder, processes
         self.learner = LEARNERS[setup.mode](setup, folder.cache, processes)
         self.progress = saved.progress if saved else RunProgress()
-        messages.announce(setup)
+        _announce(setup)
         if saved:
             saved.restore(self.learner.state, self.learner.optimizers)
             if processes.leader and not folder.replacing:
@@ -55,7 +55,8 @@ class Run:
             if not self.processes.leader:
                 raise
             if self.folder.replacing:
-                self.folder.drop_new_run()
+                self.folder.next_state.unlink(missing_ok=True)
+                self.folder.drop_cache()
                 raise BplatError(f"{error}; the earlier run in {self.folder.path} is as it was") from error
             if self.folder.model.exists():
                 raise BplatError(f"{error}; {self.folder.model} is the last good checkpoint") from error
@@ -64,7 +65,7 @@ class Run:
             card = self._finish()
             self.folder.state.unlink()
             self.folder.drop_cache()
-            messages.conclude(self.setup, card, self.progress.history)
+            conclude(self.setup, card, self.progress.history)
 
     def _begin(self) -> None:
         self.learner.begin()
@@ -95,7 +96,7 @@ class Run:
             self.progress.start, self.progress.best = {"epoch": 0, **_figures(score)}, score.balanced
             if self.processes.leader:
                 self._write_checkpoint(self.folder.start, 0, score)
-            note(f"before the first step: {messages.validation_words(score)}")
+            note(f"before the first step: {_validation_words(score)}")
 
     def _close_epoch(self, figures: dict[str, float]) -> None:
         progress, score = self.progress, self._validate()
@@ -106,7 +107,9 @@ class Run:
         self._save()
         if self.processes.leader and find_spec("tensorboard"):
             _write_events(self.folder.events, row)
-        note(messages.epoch_line(row, self.setup.recipe, score))
+        epoch = "" if self.setup.mode is Mode.FROZEN else f"epoch {row['epoch']}/{self.setup.recipe.epochs}: "
+        validation = f", {_validation_words(score)}" if score else ""
+        note(f"{epoch}loss {row['loss']:.3f}, {row['seconds']:.0f} s{validation}")
 
     def _keep_best(self, epoch: int, score: Scores | None) -> None:
         """Of two epochs with one score the later is kept, but the start gives way only to a higher score."""
@@ -197,6 +200,43 @@ class Run:
         if self.processes.leader:
             options, card = asdict(self.setup.options), self.setup.card
             self.folder.save(options, card, self.progress, self.learner.state, self.learner.optimizers)
+
+
+def _announce(setup: Setup) -> None:
+    card, splits = setup.card, setup.splits
+    patch = f", patch {card.arguments['patch_size']}" if "patch_size" in card.arguments else ""
+    weights = sum(weight.numel() for weight in setup.model.parameters())
+    note(f"{card.architecture}, {weights / 1e6:.2f} M parameters, {card.size} px ({card.resize}){patch}")
+
+    val = "none held out"
+    if splits.val:
+        val = f"{len(splits.val)} {'held out' if splits.held_out else 'for validation'}"
+    unlabelled = len(setup.images) - len(splits.train)
+    note(f"{len(splits.train)} training images, {val}" + (f", {unlabelled} unlabelled" if unlabelled else ""))
+    if setup.recipe.balance and splits.train.unequal:
+        note("the classes are unequal: giving them equal weight")
+
+    if len(setup.images) < SMALL_FOLDER and setup.mode is Mode.SCRATCH:
+        note("with so few images, --pretrained is likely to score far higher than training from scratch")
+    if setup.mode is Mode.TAUGHT and not unlabelled:
+        note("most of a teacher's gain comes from unlabelled images: add any that you have with --unlabelled")
+
+
+def _validation_words(score: Scores) -> str:
+    top1 = with_interval(score.top1, score.top1_interval)
+    return f"validation {top1}, balanced {with_interval(score.balanced, score.balanced_interval)}"
+
+
+def conclude(setup: Setup, card: Card, history: list[dict[str, float]]) -> None:
+    assert card.training
+    if not card.training.epochs:
+        note("no epoch beat the weights that the run began with, so the checkpoint holds those")
+    elif card.training.epochs < len(history):
+        note(f"the checkpoint is from epoch {card.training.epochs}, which had the best balanced validation score")
+    if still_rising(history) and all(warning.kind == "skipped" for warning in setup.splits.warnings):
+        note(f"validation was still rising at the end: --epochs {2 * len(history)} may score higher")
+    for line in setup.splits.warnings:  # they have long scrolled out of sight
+        warn(line)
 
 
 def _figures(score: Scores | None) -> dict[str, float]:

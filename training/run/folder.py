@@ -41,17 +41,14 @@ class Saved:
     tensors: dict[str, torch.Tensor]
 
     def restore(self, trained: nn.Module, optimizers: list[torch.optim.Optimizer]) -> None:
-        weights = {name: tensor for name, tensor in self.tensors.items() if not name.startswith("optimizer.")}
-        trained.load_state_dict(weights)
+        weights = dict(self.tensors)
         for number, optimizer in enumerate(optimizers):
             state: dict[int, dict[str, torch.Tensor]] = {}
-            for name, tensor in self._under(f"optimizer.{number}.").items():
-                index, key = name.split(".")
-                state.setdefault(int(index), {})[key] = tensor
+            for name in [name for name in weights if name.startswith(f"optimizer.{number}.")]:
+                *_, index, key = name.split(".")
+                state.setdefault(int(index), {})[key] = weights.pop(name)
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-
-    def _under(self, prefix: str) -> dict[str, torch.Tensor]:
-        return {name.removeprefix(prefix): tensor for name, tensor in self.tensors.items() if name.startswith(prefix)}
+        trained.load_state_dict(weights)
 
 
 class RunFolder:
@@ -112,10 +109,6 @@ class RunFolder:
         shutil.rmtree(self.events, ignore_errors=True)
         self.next_state.replace(self.state)
         self.replacing = False
-
-    def drop_new_run(self) -> None:
-        self.next_state.unlink(missing_ok=True)
-        self.drop_cache()
 
     def drop_cache(self) -> None:
         shutil.rmtree(self.cache, ignore_errors=True)

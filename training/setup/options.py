@@ -1,11 +1,11 @@
 """What the user asked for."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from enum import Enum, auto
 from typing import Any, get_args
 
 from bplat.card import Card, Resize
+from bplat.data.options import DataOptions
 from bplat.errors import BplatError
 from bplat.families import family_of
 from bplat.model.config import VARIANTS
@@ -29,7 +29,7 @@ class Mode(Enum):
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(DataOptions):
     """None means that the user left it to us."""
 
     variant: str | None = None
@@ -43,11 +43,6 @@ class Options:
     overrides: dict[str, Any] = field(default_factory=dict)
     teacher: str | None = None
     unlabelled: str | None = None
-    label_column: str | None = None
-    path_column: str | None = None
-    exclude: Sequence[str] | None = None
-    layout: str | None = None
-    group: str | None = None
     parent: str | None = None
 
     def mode(self, frozen: object) -> Mode:

@@ -142,7 +142,7 @@ def prepare(
             warnings.append(DataWarning("leak", problem))
     if val or need_val:
         listed = dataset.splits["val"] if scored else train.samples  # the reader warns of a class that is not listed
-        warnings += [DataWarning("groups", gap) for gap in _gaps_in_score(val, listed, seen, files.digests)]
+        warnings += [DataWarning("groups", gap) for gap in _gaps_in_score(train, val, listed, seen)]
     for warning in warnings:
         warn(warning)
     return Splits(
@@ -203,15 +203,17 @@ def _hold_out(files: Split, held: set[int], seen: set[int], seed: int) -> set[in
     return hold_out(labels, files.groups, seed, held, seen | (disputed - held))
 
 
-def _gaps_in_score(val: Split | None, listed: list[Sample], seen: ImageRecord, files: list[str]) -> Iterable[str]:
+def _gaps_in_score(train: Split, val: Split | None, listed: list[Sample], seen: ImageRecord) -> Iterable[str]:
     """What the validation score will not show, or may flatter."""
     cause = "too few groups of related images"
     if not val:
-        cause = "an earlier run trained on these images" if any(file in seen for file in files) else cause
+        cause = "an earlier run trained on these images" if any(file in seen for file in train.digests) else cause
         yield f"{cause}, so none can be held out: this run keeps its last epoch, unscored"
         return
     if unscored := sorted({sample.label for sample in listed} - {sample.label for sample in val.samples}):
         yield f"{cause} to score any of {short_list(unscored)}, so the score says nothing of them"
+    if not set(train.groups).isdisjoint(val.groups):  # a resumed run keeps the split that it began with
+        yield "some validation images are related to training images, so the score flatters the model"
     if not seen.complete:
         yield "an earlier model does not record all that it trained on, so the score may flatter this one"
 

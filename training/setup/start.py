@@ -8,7 +8,6 @@ from torch import nn
 
 from bplat.card import Card, Training
 from bplat.data.mirrors import mirrored_classes
-from bplat.data.options import DataOptions
 from bplat.data.released import as_the_run_began
 from bplat.data.samples import Dataset, Sample, digest, fingerprint
 from bplat.data.seen import ImageRecord
@@ -133,7 +132,7 @@ def resumed_run(data: str, options: Options, card: Card) -> Setup:
 
 
 def _open(data: str, options: Options) -> Dataset:
-    dataset = open_dataset(data, DataOptions.among(asdict(options)))
+    dataset = open_dataset(data, options)
     if "train" not in dataset.splits:
         raise BplatError(f"{dataset.name} has no training split, only {' and '.join(dataset.splits)}")
     if len(dataset.classes) < 2:

@@ -41,8 +41,8 @@ def with_label_files(folders: Dataset, root: Root, options: DataOptions) -> Data
     for path in _candidates(folders.other_files):
         splits[path] = first_split([*(part for part in path.parent.parts if part not in classes), path.stem])
         try:
-            table = read_table(root.path / path)
-            tables[path] = read_label_file(table, root, splits[path], options, must_exist=bool(folders.rows))
+            cells = read_table(root.path / path)
+            tables[path] = read_label_file(cells, root, splits[path], options, must_exist=bool(folders.rows))
         except BplatError as error:
             if _has_usual_name(path) and path.suffix.lower() != ".txt" and not isinstance(error, NoImagesError):
                 raise
