@@ -1,7 +1,6 @@
 """Importing, for the command and for Python callers."""
 
 import gc
-import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -50,7 +49,9 @@ class ImportReport:
         return {"taken": taken, "top1": self.top1} | self.checks.to_dict()
 
     def __str__(self) -> str:
-        rows = [f"{name}: {reprlib.repr(value)}, from {origin}" for name, (value, origin) in self.taken.items()]
+        classes, origin = self.taken["classes"]
+        shown = self.taken | {"classes": (f"{len(classes):,}, starting with {classes[0]!r}", origin)}
+        rows = [f"{name}: {value} (from {origin})" for name, (value, origin) in shown.items()]
         return "\n".join([*map(printable, rows), str(self.checks)])
 
 
