@@ -7,7 +7,7 @@ import hashlib
 import math
 import os
 import re
-import struct
+import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -29,6 +29,7 @@ from bplat.serve.settings import MIB, Settings
 WAITING_BYTES = 64 * MIB  # of images in one process's memory, while the disk is busy
 BLOCK_BYTES = 4096  # a file takes whole blocks of the disk
 NAME_CHARACTERS = 32
+MARKER = ".index"  # tells the reader of data sets that a class folder may have been emptied by corrections
 WARN_SECONDS = 60
 STOP_SECONDS = 15  # for what still waits when the service stops. With the drain, within Kubernetes' 30 s.
 PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
@@ -52,6 +53,7 @@ class UnsureFolder:
         self._settings, self._metrics, self._budget = settings, metrics, metrics.limits.decoding
         self._accepted = self._finished = 0  # images. The event loop counts the first, and the writer the second.
         self._backlog = Backlog[_Unsure](self._save_all, WAITING_BYTES)
+        self._stopping, self._next_walk = threading.Event(), 0.0
         self._warned: dict[str, float] = {}  # when, for each result
         bounds = settings.unsure_below, settings.keep_unsure_mib
         if not settings.keep_unsure and bounds != (Settings.unsure_below, Settings.keep_unsure_mib):
@@ -71,43 +73,48 @@ class UnsureFolder:
             self._count(model, "busy", "the disk is not keeping up")
 
     def flush(self, seconds: float = STOP_SECONDS) -> None:
+        self._stopping.set()
         if not self._backlog.flush(seconds):
             lost = self._accepted - self._finished
             log("unsure images were lost", "warning", images=lost, cause=f"the disk did not take them in {seconds:g} s")
 
     def _save_all(self, images: list[_Unsure]) -> None:
-        root = self._settings.keep_unsure
+        """People add and remove files too, so each batch looks through the folder. A large one makes batches rarer."""
+        root, done = self._settings.keep_unsure, self._finished + len(images)
         assert root
-        start = time.thread_time()
+        self._stopping.wait(self._next_walk - time.monotonic())
         try:
             root.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)  # it may have been taken away for labelling
             with FileLock(root / ".lock"):
-                index = _Index(root)
+                (root / MARKER).touch(PRIVATE_FILE)
+                start = time.thread_time()
+                self._names, self._used = _contents(root)
+                self._next_walk = time.monotonic() + (time.thread_time() - start) / WALK_SHARE
                 while images:
-                    self._save(images[0], root, index)
+                    self._save(images[0], root)
                     del images[0]
                     self._finished += 1
         except Exception as error:
             for image in images:
                 self._count(image.model, "failed", str(error))
-            self._finished += len(images)
-            time.sleep((time.thread_time() - start) / WALK_SHARE)  # without an index, each try looks through the folder
+            self._finished = done
 
-    def _save(self, image: _Unsure, root: Path, index: "_Index") -> None:
+    def _save(self, image: _Unsure, root: Path) -> None:
         sent = image.sent if isinstance(image.sent, bytes) else image.sent.tobytes()
         folder, digest = root, hashlib.sha256(sent)
         if len(self._settings.models) > 1:  # each has classes of its own, and so a data set of its own
             folder /= folder_name(image.model)
             digest.update(image.model.encode())
-        name, room = digest.hexdigest()[:NAME_CHARACTERS], self._settings.keep_unsure_mib * MIB - index.used
-        if index.has(name):
+        name, room = digest.hexdigest()[:NAME_CHARACTERS], self._settings.keep_unsure_mib * MIB - self._used
+        if name in self._names:
             return self._count(image.model, "repeat")
         try:
             if _on_disk(len(sent)) <= room:  # or a full folder would cost a decode for each image
                 content, suffix = stripped(image.sent, self._budget, round(self._settings.max_megapixels * 1e6))
                 if _on_disk(len(content)) <= room:
                     _write(content, folder / folder_name(image.label) / (name + suffix), root)
-                    index.add(name, len(content))
+                    self._names.add(name)
+                    self._used += _on_disk(len(content))
                     return self._count(image.model, "saved")
         except (OSError, ImageError) as error:
             return self._count(image.model, "failed", str(error))
@@ -120,53 +127,16 @@ class UnsureFolder:
             log("unsure images are not being kept", "warning", cause=cause)
 
 
-class _Index:
-    """The names and the total size of the folder's files, as last seen, since a large folder is slow to look through.
-
-    People add and remove files too, so it is made anew as often as WALK_SHARE allows.
-    """
-
-    HEADER = struct.Struct("<ddq")  # from when and until when it holds, and the bytes used
-
-    def __init__(self, root: Path) -> None:
-        self._root, self._file = root, root / ".index"
-        if not self._read():
-            self._walk()
-
-    def has(self, name: str) -> bool:
-        return name.encode() in self._names
-
-    def add(self, name: str, size: int) -> None:
-        self._names += name.encode()
-        self.used += _on_disk(size)
-        with self._file.open("rb+") as file:
-            file.write(self._header())
-            file.seek(0, os.SEEK_END)
-            file.write(name.encode())
-
-    def _read(self) -> bool:
-        try:
-            content = self._file.read_bytes()
-            self._since, self._until, self.used = self.HEADER.unpack_from(content)
-        except (FileNotFoundError, struct.error):
-            return False
-        self._names = bytearray(content[self.HEADER.size :])
-        return self._since <= time.time() < self._until
-
-    def _walk(self) -> None:
-        start, self.used, self._names = time.thread_time(), 0, bytearray()
-        for folder, _, names in os.walk(self._root):
-            for name in names:
-                if not name.startswith("."):
-                    self._names += os.fsencode(name[:NAME_CHARACTERS])
-                    with suppress(FileNotFoundError):  # it has just been moved
-                        self.used += _on_disk(os.lstat(f"{folder}/{name}").st_size)
-        self._since = time.time()
-        self._until = self._since + (time.thread_time() - start) / WALK_SHARE
-        _write(self._header() + self._names, self._file, self._root)
-
-    def _header(self) -> bytes:
-        return self.HEADER.pack(self._since, self._until, self.used)
+def _contents(root: Path) -> tuple[set[str], int]:
+    """The hashes that name the files, at any depth, and the bytes that they take."""
+    names, used = set(), 0
+    for folder, _, files in os.walk(root):
+        for file in files:
+            if not file.startswith("."):
+                names.add(file[:NAME_CHARACTERS])
+                with suppress(FileNotFoundError):  # it has just been moved
+                    used += _on_disk(os.lstat(f"{folder}/{file}").st_size)
+    return names, used
 
 
 def folder_name(label: str) -> str:
@@ -196,5 +166,4 @@ def _write(content: bytes, path: Path, root: Path) -> None:
 
 
 def _on_disk(size: int) -> int:
-    """With its entry in the index."""
-    return math.ceil((size + NAME_CHARACTERS) / BLOCK_BYTES) * BLOCK_BYTES
+    return math.ceil(size / BLOCK_BYTES) * BLOCK_BYTES

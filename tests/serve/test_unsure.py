@@ -131,8 +131,7 @@ def test_a_stopping_service_waits_for_a_slow_disk():
     assert len(kept_files()) == 100
 
 
-@pytest.mark.parametrize("index", ["as it is", "missing", "damaged"])
-def test_a_repeat_is_saved_once_wherever_it_has_been_moved(index):
+def test_a_repeat_is_saved_once_wherever_it_has_been_moved():
     first, restarted = Keeper(), Keeper()
     first.offer(drawn_png(1))
     first.offer(drawn_png(1), "dog")
@@ -140,10 +139,6 @@ def test_a_repeat_is_saved_once_wherever_it_has_been_moved(index):
     (file,) = kept_files()
     (KEPT / "checked/lynx").mkdir(parents=True)
     file.rename(KEPT / "checked/lynx" / file.name)
-    if index == "missing":
-        (KEPT / ".index").unlink()
-    elif index == "damaged":
-        (KEPT / ".index").write_bytes(b"x")
     restarted.offer(drawn_png(1))
     assert restarted.results() == {"repeat": 1}
     assert len(unlabelled_samples(KEPT)) == 1
@@ -191,7 +186,8 @@ def test_the_limit_holds_across_workers_and_restarts_and_taking_files_away_makes
     restarted.offer(content)
     assert restarted.results() == {"full": 1}
     kept_files()[0].unlink()
-    until(lambda: restarted.offer(content) or "saved" in restarted.results())
+    restarted.offer(content)
+    assert restarted.results() == {"full": 1, "saved": 1}
     assert len(kept_files()) == 10
 
 
