@@ -1,7 +1,7 @@
-"""The same ONNX file behind FastAPI, LitServe, mosec or Triton, as a careful user would write it.
+"""The same ONNX file behind FastAPI, mosec or Triton, as a careful user would write it.
 
-MODEL, PEER, WORKERS, THREADS and BATCH come from the environment. Each peer decodes JPEGs at reduced scale, as we do,
-and listens only on 127.0.0.1.
+MODEL, PEER, WORKERS, THREADS, BATCH and the ports come from the environment. Each peer decodes JPEGs at reduced scale,
+as we do, and listens only on 127.0.0.1.
 """
 
 import io
@@ -88,34 +88,6 @@ if PEER == "mosec":
             return json.dumps(data).encode()
 
 
-if PEER == "litserve":
-    import litserve
-    from starlette.requests import Request
-
-    class Api(litserve.LitAPI):
-        def setup(self, device: str) -> None:
-            self.model = Model()
-
-        def decode_request(self, request: Request) -> np.ndarray:
-            return decode(request)  # type: ignore[arg-type]
-
-        def batch(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-            return inputs
-
-        def predict(self, x: Any) -> Any:
-            return self.model.answers(x) if BATCH > 1 else self.model.answers([x])[0]
-
-
-def run_litserve(port: int) -> None:
-    async def raw_body(_: object, request: Request, __: object) -> bytes:
-        return await request.body()
-
-    litserve.server.BaseRequestHandler._prepare_request = raw_body  # it takes only JSON or forms, which cost more
-    api = Api(max_batch_size=BATCH, batch_timeout=0.001 * (BATCH > 1), api_path="/classify")
-    server = litserve.LitServer(api, accelerator="cpu", workers_per_device=WORKERS, timeout=60)
-    server.run(host="127.0.0.1", port=port, num_api_servers=1, log_level="warning", generate_client_file=False)
-
-
 def run_mosec(port: int) -> None:
     sys.argv[1:] = ["--port", str(port), "--address", "127.0.0.1", "--timeout", "60000"]
     server = mosec.Server()
@@ -152,11 +124,8 @@ def run_triton(port: int) -> None:
         (model / "config.pbtxt").write_text(TRITON_CONFIG)
         options = [f"--model-repository={repository}", f"--backend-directory={triton / 'backends'}"]
         options += ["--http-address=127.0.0.1", f"--http-port={port}", f"--http-thread-count={WORKERS}"]
+        options += ["--grpc-address=127.0.0.1", f"--grpc-port={os.environ['BPLAT_GRPC_PORT']}"]
         options += [f"--allow-{other}=false" for other in ("metrics", "sagemaker", "vertex-ai")]
-        if sys.argv[1] == "--grpc-port":
-            options += ["--grpc-address=127.0.0.1", f"--grpc-port={sys.argv[2]}"]
-        else:
-            options += ["--allow-grpc=false"]
         options += ["--disable-auto-complete-config"]
         with subprocess.Popen([triton / "bin/tritonserver", *options], env=os.environ | this_python) as server:
             signal.signal(signal.SIGTERM, lambda *_: server.terminate())
@@ -164,5 +133,5 @@ def run_triton(port: int) -> None:
 
 
 if __name__ == "__main__":
-    run = {"fastapi": run_fastapi, "litserve": run_litserve, "mosec": run_mosec, "triton": run_triton}[PEER]
-    run(int(sys.argv[-1]))
+    run = {"fastapi": run_fastapi, "mosec": run_mosec, "triton": run_triton}[PEER]
+    run(int(os.environ["BPLAT_PORT"]))

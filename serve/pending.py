@@ -10,23 +10,12 @@ from typing import Self
 from bplat.errors import DeviceFaultError
 from bplat.runtime.backend import Pixels
 from bplat.runtime.predictions import Prediction
+from bplat.serve.http.errors import CALLER_GONE, Refusal
 from bplat.serve.scheduling.limits import SharedCounter
 from bplat.serve.served_model import ImageOutputs, ServedModel
 from bplat.serve.service import Service
 
 WATCH_AFTER_SECONDS = 0.1  # most requests are answered sooner, and so cost one timer and no task
-
-
-class SlowUploadError(Exception):
-    """The request did not arrive in time."""
-
-
-class DeadlineError(Exception):
-    """The request arrived, and was not answered in time."""
-
-
-class CallerGoneError(Exception):
-    """Nobody is waiting for the answer."""
 
 
 def admit(service: Service, declared_bytes: int) -> "PendingRequest":
@@ -149,7 +138,7 @@ class PendingRequest:
 
     async def _cancel_after(self, caller_leaves: Callable[[], Awaitable[object]]) -> None:
         await caller_leaves()
-        self.cancel(CallerGoneError())
+        self.cancel(Refusal(CALLER_GONE, "the caller has left"))
 
     def _stop_watching(self) -> None:
         self._timer.cancel()
@@ -170,6 +159,6 @@ class PendingRequest:
         if cause:
             return cause
         if self.upload_seconds is None:
-            return SlowUploadError(f"the upload took longer than the limit of {self._settings.upload_seconds:g} s")
+            return Refusal(408, f"the upload took longer than the limit of {self._settings.upload_seconds:g} s")
         allowed = self.deadline - self._start - self.upload_seconds
-        return DeadlineError(f"no answer within the deadline of {round(allowed, 3):g} s")
+        return Refusal(504, f"no answer within the deadline of {round(allowed, 3):g} s")

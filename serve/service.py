@@ -8,6 +8,7 @@ from dataclasses import replace
 from bplat.errors import BplatError, DeviceFaultError
 from bplat.machine import release_freed_memory, usable_cores
 from bplat.runtime.loaded import LoadedModel
+from bplat.serve.http.errors import Refusal
 from bplat.serve.logs import log
 from bplat.serve.monitoring.metrics import Metrics
 from bplat.serve.monitoring.unsure import UnsureFolder
@@ -15,14 +16,6 @@ from bplat.serve.scheduling.decoder import Decoder
 from bplat.serve.scheduling.limits import Limits
 from bplat.serve.served_model import ServedModel
 from bplat.serve.settings import ModelSource, Settings
-
-
-class UnknownModelError(Exception):
-    """No model is served under the name."""
-
-
-class NotLoadedError(Exception):
-    """The models have not yet passed their self-tests."""
 
 
 class Service:
@@ -77,13 +70,13 @@ class Service:
 
     def loaded_models(self) -> dict[str, ServedModel]:
         if not self.models:
-            raise NotLoadedError("the model is still loading: try again shortly")
+            raise Refusal(503, "the model is still loading: try again shortly")
         return self.models
 
     def model(self, name: str | None) -> ServedModel:
         model = self.loaded_models().get(self.names[0] if name is None else name)
         if model is None:
-            raise UnknownModelError(f"no such model: this service has {', '.join(self.names)}")
+            raise Refusal(404, f"no such model: this service has {', '.join(self.names)}")
         return model
 
     def fault(self, error: DeviceFaultError) -> None:

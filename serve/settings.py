@@ -81,7 +81,7 @@ class Settings:
         if not all(key and key.isascii() and key.isprintable() and " " not in key for key in self.api_key):
             raise BplatError("an API key must be printable ASCII, with no spaces, and not empty")
         if small := [name for name in COUNTS if getattr(self, name) < 1]:
-            raise BplatError(f"{small[0]} must be at least 1")
+            raise BplatError(f"--{small[0].replace('_', '-')} must be at least 1")
         if self.max_body_mib > self.max_pending_mib:
             raise BplatError("--max-body-mib is above --max-pending-mib, so the largest bodies could never get in")
         if not 0 <= self.unsure_below <= 1:

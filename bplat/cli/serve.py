@@ -12,7 +12,13 @@ from bplat.errors import BplatError
 from bplat.serve.platforms import choose_ports, platform_model
 from bplat.serve.settings import Settings, check_folder, parse_models, parse_workers, split_models
 
-LIMITS, UNSURE = "Limits", "Unsure images"
+
+def _limit(meaning: str) -> Any:
+    return Option(min=0, help=meaning, rich_help_panel="Limits")
+
+
+def _unsure(meaning: str, metavar: str | None = None) -> Any:
+    return Option(help=meaning, metavar=metavar, rich_help_panel="Unsure images")
 
 
 def serve(
@@ -47,53 +53,26 @@ def serve(
         str | None, Option(metavar="INTEGER", help="Serve the Open Inference Protocol over gRPC too.")
     ] = None,
     root_path: Annotated[str, Option(metavar="PREFIX", help="The path under which a proxy shows the service.")] = "",
-    keep_alive_seconds: Annotated[
-        float, Option(min=0, help="Close a connection that is idle this long.")
-    ] = Settings.keep_alive_seconds,
-    max_batch: Annotated[int, Option(min=1, help="Images in one batch.", rich_help_panel=LIMITS)] = Settings.max_batch,
-    max_pending_images: Annotated[
-        int, Option(min=1, help="Images not yet answered; past it, 429.", rich_help_panel=LIMITS)
-    ] = Settings.max_pending_images,
-    max_pending_mib: Annotated[
-        int, Option(min=1, help="Bodies not yet answered; past it, 429.", rich_help_panel=LIMITS)
-    ] = Settings.max_pending_mib,
-    max_body_mib: Annotated[int, Option(min=1, help="One body.", rich_help_panel=LIMITS)] = Settings.max_body_mib,
-    max_megapixels: Annotated[
-        float, Option(min=0, help="One image.", rich_help_panel=LIMITS)
-    ] = Settings.max_megapixels,
-    max_files: Annotated[
-        int, Option(min=1, help="Images in one request.", rich_help_panel=LIMITS)
-    ] = Settings.max_files,
-    decode_mib: Annotated[
-        int, Option(min=1, help="Shared by all decodes.", rich_help_panel=LIMITS)
-    ] = Settings.decode_mib,
-    upload_seconds: Annotated[
-        float, Option(min=0, help="Past it, 408.", rich_help_panel=LIMITS)
-    ] = Settings.upload_seconds,
-    deadline_seconds: Annotated[
-        float, Option(min=0, help="From the end of the upload; past it, 504.", rich_help_panel=LIMITS)
-    ] = Settings.deadline_seconds,
-    drain_seconds: Annotated[
-        float, Option(min=0, help="Go on serving this long after SIGTERM.")
-    ] = Settings.drain_seconds,
+    keep_alive_seconds: Annotated[float, _limit("How long a connection may be idle.")] = Settings.keep_alive_seconds,
+    max_batch: Annotated[int, _limit("Images in one batch.")] = Settings.max_batch,
+    max_pending_images: Annotated[int, _limit("Images not yet answered; past it, 429.")] = Settings.max_pending_images,
+    max_pending_mib: Annotated[int, _limit("Bodies not yet answered; past it, 429.")] = Settings.max_pending_mib,
+    max_body_mib: Annotated[int, _limit("One body.")] = Settings.max_body_mib,
+    max_megapixels: Annotated[float, _limit("One image.")] = Settings.max_megapixels,
+    max_files: Annotated[int, _limit("Images in one request.")] = Settings.max_files,
+    decode_mib: Annotated[int, _limit("Shared by all decodes.")] = Settings.decode_mib,
+    upload_seconds: Annotated[float, _limit("Past it, 408.")] = Settings.upload_seconds,
+    deadline_seconds: Annotated[float, _limit("From the end of the upload; past it, 504.")] = Settings.deadline_seconds,
+    drain_seconds: Annotated[float, _limit("Go on serving this long after SIGTERM.")] = Settings.drain_seconds,
     api_key: Annotated[list[str] | None, Option(help="Require this key. May be repeated.")] = None,
     public_metrics: Annotated[bool, Option("--public-metrics", help="Serve /metrics without a key.")] = False,
     cors_origin: Annotated[list[str] | None, Option(help="Allow pages from this origin. May be repeated.")] = None,
     access_log: Annotated[bool, Option(help="Log each request.")] = True,
     keep_unsure: Annotated[
-        str | None,
-        Option(
-            metavar="FOLDER",
-            help="Store low-scoring or unfamiliar images, without metadata, in a subfolder named for the guess.",
-            rich_help_panel=UNSURE,
-        ),
+        str | None, _unsure("Store low-scoring or unfamiliar images, without metadata, by their guess.", "FOLDER")
     ] = None,
-    unsure_below: Annotated[
-        float, Option(help="The score under which an image is kept.", rich_help_panel=UNSURE)
-    ] = Settings.unsure_below,
-    keep_unsure_mib: Annotated[
-        float, Option(help="The folder's size; past it, no more are kept.", rich_help_panel=UNSURE)
-    ] = Settings.keep_unsure_mib,
+    unsure_below: Annotated[float, _unsure("The score under which an image is kept.")] = Settings.unsure_below,
+    keep_unsure_mib: Annotated[float, _unsure("The most that the folder may hold.")] = Settings.keep_unsure_mib,
 ) -> None:
     """Serve POST /classify. Each flag is also an environment variable, BPLAT_<FLAG>."""
     from bplat.serve.launch import serve as run

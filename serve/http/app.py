@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from fastapi import FastAPI, Request, Security
-from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
@@ -15,7 +14,7 @@ from starlette.staticfiles import StaticFiles
 
 from bplat import __version__
 from bplat.serve.http import explain, page, platforms, routes
-from bplat.serve.http.errors import error_reply, in_one_line
+from bplat.serve.http.errors import error_reply
 from bplat.serve.http.middleware import Guard, RootPath
 from bplat.serve.oip import routes as oip_routes
 from bplat.serve.service import Service
@@ -57,10 +56,6 @@ def build_app(service: Service, owns_models: bool = False) -> FastAPI:
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
         return Response(await asyncio.to_thread(service.metrics.exposition), media_type=CONTENT_TYPE_LATEST)
-
-    @app.exception_handler(RequestValidationError)
-    async def bad_parameter(_: Request, error: RequestValidationError) -> Response:
-        return error_reply(400, in_one_line(error.errors()))
 
     @app.exception_handler(HTTPException)
     async def bad_route(request: Request, error: HTTPException) -> Response:

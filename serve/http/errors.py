@@ -13,11 +13,9 @@ from bplat.explain.maps import QueryError
 from bplat.progress import printable
 from bplat.runtime.routing import NoClustersError
 from bplat.serve.logs import log
-from bplat.serve.pending import CallerGoneError, DeadlineError, SlowUploadError
-from bplat.serve.scheduling.limits import OverloadedError
-from bplat.serve.service import NotLoadedError, UnknownModelError
 
 CALLER_GONE = 499  # nginx's status for it; logged and counted, never sent
+FULL = "the service is full: try again shortly"
 
 # For errors from code that knows nothing of HTTP, and whose words are fit for the caller. The first match counts.
 STATUSES: dict[type[Exception], int] = {
@@ -25,18 +23,14 @@ STATUSES: dict[type[Exception], int] = {
     ImageTooLargeError: 413,
     ImageError: 400,
     QueryError: 400,
-    UnknownModelError: 404,
-    SlowUploadError: 408,
-    OverloadedError: 429,
-    CallerGoneError: CALLER_GONE,
     NoClustersError: 501,
-    NotLoadedError: 503,
-    DeadlineError: 504,
 }
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
 
 
 class Refusal(Exception):
+    """An answer other than the one that was asked for. gRPC translates the status into a code."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status

@@ -10,7 +10,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from bplat.serve.call import Call
 from bplat.serve.http.errors import CALLER_GONE, Refusal
-from bplat.serve.pending import CallerGoneError, PendingRequest
+from bplat.serve.pending import PendingRequest
 from bplat.serve.service import Service
 from bplat.serve.settings import MIB
 
@@ -27,19 +27,19 @@ class Exchange(Call):
         self.declared_bytes = int(self.headers.get(b"content-length", 0))
         self._receive, self._send = receive, send
         self._reading, self._unread = False, self.has_body
-        self._uploaded: list[Message] = []
+        self.body = b""
 
     def check_size(self, size: int) -> None:
         if size > self.service.settings.max_body_mib * MIB:
             raise Refusal(413, f"the body is past the limit of {self.service.settings.max_body_mib} MiB")
 
     async def upload(self, pending: PendingRequest) -> None:
-        """Read the whole body within the limits. `receive` then hands it on, so a route reads it in the usual way."""
+        """Read the whole body within the limits. A route then takes it from `body_of`."""
         self.pending, gathered, body = pending, bytearray(), b""
         while self._unread:
             message = await self.receive()
             if message["type"] == "http.disconnect":
-                raise CallerGoneError
+                raise Refusal(CALLER_GONE, "the caller has left")
             chunk = message.get("body", b"")
             self.check_size(len(gathered) + len(chunk))
             pending.take_bytes(len(chunk))
@@ -47,12 +47,10 @@ class Exchange(Call):
                 gathered += chunk
             else:  # a small body comes in one piece, and needs no copying
                 body = chunk
-        self._uploaded.append({"type": "http.request", "body": body or bytes(gathered)})
+        self.body = body or bytes(gathered)
         pending.uploaded(caller_leaves=self._receive)  # after the body, that is the only news that ASGI brings
 
     async def receive(self) -> Message:
-        if self._uploaded:
-            return self._uploaded.pop()
         self._reading = True
         message = await self._receive()
         self._unread = message.get("more_body", False)
@@ -88,17 +86,12 @@ class Exchange(Call):
         await self.send({"type": "http.response.body"})
 
 
-class UploadedRequest(Request):
-    """One whose `receive` gives the whole body at once, so that there is no stream to read."""
-
-    async def body(self) -> bytes:
-        if not hasattr(self, "_body"):
-            self._body = (await self.receive())["body"]
-        return self._body
-
-
 def service_of(request: Request) -> Service:
     return request.scope[SCOPE_KEY].service
+
+
+def body_of(request: Request) -> bytes:
+    return request.scope[SCOPE_KEY].body
 
 
 def pending_of(request: Request) -> PendingRequest:

@@ -2,11 +2,12 @@
 
 import re
 
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from bplat.serve.http.errors import Refusal, error_reply
-from bplat.serve.http.exchange import SCOPE_KEY, Exchange, UploadedRequest
+from bplat.serve.http.exchange import SCOPE_KEY, Exchange
 from bplat.serve.http.platforms import vertex_health_route
 from bplat.serve.http.routes import classify
 from bplat.serve.pending import admit
@@ -46,7 +47,7 @@ class Guard:
                 exchange.check_key()
             await self._answer(scope, exchange)
         except Exception as error:
-            refusal = exchange.failed(error)
+            refusal, exchange.body = exchange.failed(error), b""
             return error_reply(refusal.status, str(refusal))
         return None
 
@@ -60,7 +61,7 @@ class Guard:
             await exchange.upload(pending)
             # It is FastAPI's dispatch that gives a span its route's name.
             if scope["method"] == "POST" and exchange.path in FAST_PATHS and not scope.get("fastapi.telemetry"):
-                reply = await classify(UploadedRequest(scope, exchange.receive))
+                reply = await classify(Request(scope))
                 await reply(scope, exchange.receive, exchange.send)
             else:
                 await self._app(scope, exchange.receive, exchange.send)

@@ -16,7 +16,7 @@ from bplat.progress import printable
 from bplat.runtime.predictions import Prediction, top_predictions
 from bplat.serve.http import bodies, schemas
 from bplat.serve.http.errors import Refusal, in_one_line
-from bplat.serve.http.exchange import pending_of, service_of
+from bplat.serve.http.exchange import body_of, pending_of, service_of
 from bplat.serve.http.schemas import ClassifyParameters, Parameters
 from bplat.serve.pending import PendingRequest
 from bplat.serve.scheduling.decoder import Decoder, Target
@@ -67,7 +67,7 @@ async def read_request(
     model_name: str | None = None,
 ) -> ImageRequest[P]:
     """Read the images and the parameters, and charge the request to the model that its route or they name."""
-    service, pending, body = service_of(request), pending_of(request), await request.body()
+    service, pending, body = service_of(request), pending_of(request), body_of(request)
     form = parser(body) if bodies.is_raw(body) else await service.decoder.parse(parser, body)
     parameters, ignored = _read_parameters(kind, request.scope["query_string"], form.fields)
     model = pending.use_model(model_name or parameters.model)

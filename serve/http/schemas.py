@@ -73,19 +73,7 @@ class Explained(Classified):
 
 
 FILE = {"type": "string", "format": "binary"}
-MEANINGS: dict[int | str, str] = {
-    400: "A damaged image, an empty body or a bad parameter.",
-    401: "A missing or wrong API key.",
-    404: "No model has that name.",
-    408: "The upload was too slow.",
-    413: "Past a limit.",
-    415: "Not an image in an accepted format.",
-    429: "The service is full: see Retry-After.",
-    503: "The model is still loading, the GPU failed, or memory ran out.",
-    504: "Past the deadline.",
-    "default": "Any other error.",
-}
-REFUSALS = {status: {"model": Error, "description": meaning} for status, meaning in MEANINGS.items()}
+REFUSALS: dict[int | str, Any] = {"default": {"model": Error, "description": "An error, with its cause in words."}}
 
 
 def request_body(forms: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The protocol's gRPC messages. A tensor comes as raw bytes or typed contents, and goes back raw, as from Triton."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,9 +21,6 @@ def parse(kind: Any, body: bytes) -> Any:
         return kind.FromString(body)
     except (DecodeError, IndexError):
         raise Refusal(400, f"the message is not a {kind.__name__}") from None
-
-
-parse_infer_request = partial(parse, messages.ModelInferRequest)
 
 
 def read_request(message: Any, size: int, max_images: int) -> tuple[InferRequest, Images]:

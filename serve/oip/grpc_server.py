@@ -12,13 +12,12 @@ from grpc.aio import ServicerContext
 from open_inference.grpc import protocol as messages
 
 from bplat import __version__
-from bplat.errors import BplatError
 from bplat.serve.call import Call
-from bplat.serve.http.errors import shortened
+from bplat.serve.http.errors import Refusal, shortened
 from bplat.serve.oip import grpc_codec, protocol
 from bplat.serve.oip.grpc_uploads import Uploads
 from bplat.serve.pending import PendingRequest, admit
-from bplat.serve.service import Service, UnknownModelError
+from bplat.serve.service import Service
 from bplat.serve.settings import MIB
 
 INFERENCE, HEALTH = "inference.GRPCInferenceService", "grpc.health.v1.Health"
@@ -28,6 +27,7 @@ DEADLINE_SLACK_SECONDS = 0.05  # a caller's clock starts first, so it gives up a
 # A grpcio server accepts one call in a few turns of the event loop. Several on one port let each turn accept several,
 # which saves a fifth of the loop's time under load. Only Linux deals a port's connections among its listeners.
 LISTENERS = 8 if sys.platform == "linux" else 1
+SERVER_METADATA = messages.ServerMetadataResponse(name="bplat", version=__version__, extensions=["classification"])
 CODES = {
     400: StatusCode.INVALID_ARGUMENT,
     401: StatusCode.UNAUTHENTICATED,
@@ -61,22 +61,18 @@ class GrpcServer:
         questions = {
             "ServerLive": lambda _: messages.ServerLiveResponse(live=not service.faulted).SerializeToString(),
             "ServerReady": lambda _: messages.ServerReadyResponse(ready=service.ready).SerializeToString(),
-            "ServerMetadata": self._server_metadata,
+            "ServerMetadata": lambda _: SERVER_METADATA.SerializeToString(),
             "ModelReady": self._model_ready,
             "ModelMetadata": self._model_metadata,
         }
         methods: dict[str, Method] = {name: partial(self._answer, question) for name, question in questions.items()}
         self._add(INFERENCE, methods | {"ModelInfer": self._infer})
         self._add(HEALTH, {"Check": partial(self._answer, lambda _: SERVING if service.ready else NOT_SERVING)})
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        try:
-            for server in self._servers:
-                server.add_insecure_port(f"{host}:{settings.grpc_port}")
-        except RuntimeError as error:
-            raise BplatError(f"cannot listen for gRPC on {host}:{settings.grpc_port}") from error
 
     async def start(self) -> None:
+        host, port = self._service.settings.host, self._service.settings.grpc_port
         for server in self._servers:
+            server.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
             await server.start()
 
     async def stop(self, grace_seconds: float) -> None:
@@ -124,7 +120,7 @@ class GrpcServer:
             call.pending = pending
             body = await self._uploads.read(context, pending)
             pending.uploaded(seconds_left=_seconds_left(context))
-            message = await service.decoder.parse(grpc_codec.parse_infer_request, body)
+            message = await service.decoder.parse(partial(grpc_codec.parse, messages.ModelInferRequest), body)
             model = pending.use_model(protocol.addressed_model(service, message.model_name, message.model_version).name)
             limits = model.card.size, service.settings.files_per_request
             request, images = await service.decoder.parse(lambda _: grpc_codec.read_request(message, *limits), body)
@@ -135,17 +131,13 @@ class GrpcServer:
         async with PendingRequest(self._service) as pending:
             return question(await self._uploads.read(context, pending, charged=False))
 
-    def _server_metadata(self, _: bytes) -> bytes:
-        reply = messages.ServerMetadataResponse(name="bplat", version=__version__, extensions=["classification"])
-        return reply.SerializeToString()
-
     def _model_ready(self, body: bytes) -> bytes:
         asked = grpc_codec.parse(messages.ModelReadyRequest, body)
         try:
-            ready = self._service.ready and bool(protocol.addressed_model(self._service, asked.name, asked.version))
-        except UnknownModelError:  # as Triton answers
-            ready = False
-        return messages.ModelReadyResponse(ready=ready).SerializeToString()
+            protocol.addressed_model(self._service, asked.name, asked.version)
+        except Refusal:  # Triton, too, answers so for a model that it lacks
+            return messages.ModelReadyResponse(ready=False).SerializeToString()
+        return messages.ModelReadyResponse(ready=self._service.ready).SerializeToString()
 
     def _model_metadata(self, body: bytes) -> bytes:
         asked = grpc_codec.parse(messages.ModelMetadataRequest, body)

@@ -10,9 +10,8 @@ import time
 import grpc
 
 from bplat.machine import release_freed_memory
-from bplat.serve.http.errors import Refusal
-from bplat.serve.pending import CallerGoneError, PendingRequest
-from bplat.serve.scheduling.limits import OverloadedError
+from bplat.serve.http.errors import CALLER_GONE, FULL, Refusal
+from bplat.serve.pending import PendingRequest
 from bplat.serve.service import Service
 from bplat.serve.settings import MIB
 from bplat.serve.workers.memory import own_memory
@@ -39,7 +38,7 @@ class Uploads:
         if body is grpc.aio.EOF:
             # grpcio has ended the call, and does not say why. It refuses a message for its size at the first bytes.
             if time.monotonic() - start > REFUSAL_SECONDS:
-                raise CallerGoneError
+                raise Refusal(CALLER_GONE, "the caller has left")
             raise Refusal(413, f"the call has no message within the limit of {self._settings.max_body_mib} MiB")
         if charged:
             pending.take_bytes(len(body))
@@ -52,7 +51,7 @@ class Uploads:
             await asyncio.sleep(WATCH_SECONDS)
             if own_memory() - before - self._decoding.total > self._settings.max_pending_mib * MIB:
                 for pending in [each for each in watched if each in self._arriving][self._always_fit :]:
-                    pending.cancel(OverloadedError("the service is full: try again shortly"))
+                    pending.cancel(Refusal(429, FULL))
                 await asyncio.sleep(WATCH_SECONDS)
                 release_freed_memory()
         self._watcher = None

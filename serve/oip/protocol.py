@@ -13,7 +13,7 @@ from bplat.runtime.predictions import Prediction, top_predictions
 from bplat.serve.http.errors import Refusal
 from bplat.serve.pending import PendingRequest
 from bplat.serve.served_model import ImageOutputs, ServedModel
-from bplat.serve.service import Service, UnknownModelError
+from bplat.serve.service import Service
 
 T = TypeVar("T")
 
@@ -114,7 +114,7 @@ class OutputTensor:
 def addressed_model(service: Service, name: str, version: str) -> ServedModel:
     model = service.model(name)
     if version not in ("", "1", model.card.version):  # Triton's clients often ask for version 1
-        raise UnknownModelError(f"no such model version: this service has {name}, version {model.card.version}")
+        raise Refusal(404, f"no such model version: this service has {name}, version {model.card.version}")
     return model
 
 

@@ -10,11 +10,11 @@ from bplat import __version__
 from bplat.families import family_of
 from bplat.serve.http import schemas
 from bplat.serve.http.errors import error_reply
-from bplat.serve.http.exchange import pending_of, service_of
+from bplat.serve.http.exchange import body_of, pending_of, service_of
 from bplat.serve.oip import codec, protocol
 from bplat.serve.served_model import ServedModel
 
-router = APIRouter(responses={"default": {"model": schemas.Error}})
+router = APIRouter(responses=schemas.REFUSALS)
 v2 = APIRouter(tags=["Open Inference Protocol"])
 
 EXTENSIONS = ["binary_tensor_data", "classification", "model_configuration"]
@@ -82,7 +82,7 @@ async def infer(request: Request, name: str) -> Response:
         size=model.card.size,
         max_images=service.settings.files_per_request,
     )
-    asked, given = await service.decoder.parse(parser, await request.body())
+    asked, given = await service.decoder.parse(parser, body_of(request))
     text, binary = await protocol.infer(pending, asked, given, partial(codec.write_reply, model, asked))
     if not binary:
         return Response(text, media_type="application/json")

@@ -1,1 +1,1 @@
-"""What may run, and when: the limits, the queues and the threads. Nothing here knows of HTTP."""
+"""What may run, and when: the limits, the queues and the threads."""

@@ -7,13 +7,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from bplat.serve.http.errors import FULL, Refusal
 from bplat.serve.settings import MIB, Settings
 
 POLL_SECONDS = 0.002
-
-
-class OverloadedError(Exception):
-    """A quota is used up, for now."""
 
 
 class Limits:
@@ -43,7 +40,7 @@ class Quota:
 
     def check(self, coming: int = 0) -> None:
         if self.used.total + coming > self._limit:
-            raise OverloadedError("the service is full: try again shortly")
+            raise Refusal(429, FULL)
 
     def check_model(self, model: int, amount: int) -> None:
         """Refuse an `amount`, already added, that reaches into what is reserved for the other models."""
@@ -51,7 +48,7 @@ class Quota:
         if used[model] <= max(amount, self._reserved):  # a model's only request may be as large as the whole limit
             return
         if sum(max(each, self._reserved) for each in used) > self._limit:
-            raise OverloadedError("this model's queue is full: try again shortly")
+            raise Refusal(429, "this model's queue is full: try again shortly")
 
 
 class Budget:

@@ -14,7 +14,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from PIL.ImageFile import ImageFile
-from pydantic import BaseModel
 
 from bplat import progress
 from bplat.cli import main
@@ -83,15 +82,6 @@ def load(image):
         Path("decoding").touch()
         time.sleep(0.01)
     return real_load(image)
-
-
-class Greeting(BaseModel):
-    name: str
-
-
-@routes.router.post("/greet")
-async def greet(greeting: Greeting):
-    return {"hello": greeting.name}
 
 
 @routes.router.get("/inside")

@@ -116,9 +116,3 @@ def test_a_bug_shows_no_detail_a_lack_of_memory_fails_one_request_and_a_device_f
         with steering("fault"):
             assert server.post("/classify", content=PICTURE).status_code == 503
         assert server.process.wait(30) == 3
-
-
-def test_an_ordinary_route_reads_its_body_within_the_limits(tight):
-    assert tight.post("/greet", json={"name": "Ada"}).json() == {"hello": "Ada"}
-    assert tight.post("/greet", json={}).json() == {"error": "body.name: Field required"}
-    assert tight.post("/greet", json={"name": "a" * 2**20}).status_code == 413

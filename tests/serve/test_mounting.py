@@ -55,7 +55,7 @@ def test_its_lifespan_writes_what_waits_ends_its_threads_and_can_begin_again():
         ({"model": "absent.onnx"}, "no such model file"),
         ({"max_bach": 1}, "unknown settings: max_bach"),
         ({"max_batch": "many"}, "max_batch"),
-        ({"max_files": 0}, "max_files must be at least 1"),
+        ({"max_files": 0}, "max-files must be at least 1"),
         ({"api_key": ""}, "API key"),
         ({"workers": 2, "port": 1}, "decides port, workers"),
     ],

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bplat.serve.pending import CallerGoneError, DeadlineError, SlowUploadError, admit
-from bplat.serve.scheduling.limits import Limits, OverloadedError
-from bplat.serve.service import Service, UnknownModelError
+from bplat.serve.http.errors import Refusal
+from bplat.serve.pending import admit
+from bplat.serve.scheduling.limits import Limits
+from bplat.serve.service import Service
 from bplat.serve.settings import ModelSource, Settings
 
 SECONDS = 0.3
@@ -51,7 +52,8 @@ def admitted(service, requests):
                         pending.charge_model(images)
                         staying.push_async_exit(entering.pop_all())
                     outcomes.append(True)
-                except OverloadedError:
+                except Refusal as refusal:
+                    assert refusal.status == 429
                     outcomes.append(False)
             assert service.limits.images.used.total <= 60
         return outcomes
@@ -82,15 +84,15 @@ async def at_once():
 @pytest.mark.parametrize(
     ("patient", "caller_leaves", "model", "error"),
     [
-        (False, None, "a", SlowUploadError),
-        (False, for_ever, "a", DeadlineError),
-        (True, at_once, "a", CallerGoneError),
-        (True, for_ever, "absent", UnknownModelError),
+        (False, None, "a", "upload took longer"),
+        (False, for_ever, "a", "within the deadline"),
+        (True, at_once, "a", "caller has left"),
+        (True, for_ever, "absent", "no such model"),
     ],
 )
 def test_however_a_request_ends_it_says_why_and_holds_nothing(service, impatient, patient, caller_leaves, model, error):
     async def scenario():
-        with pytest.raises(error):
+        with pytest.raises(Refusal, match=error):
             async with admit(chosen, 10) as pending:
                 pending.take_bytes(10)
                 if caller_leaves:
@@ -131,7 +133,7 @@ def test_charging_a_model_again_counts_nothing_twice(service):
 
 def test_the_deadline_runs_from_the_end_of_a_slow_upload():
     async def scenario():
-        with pytest.raises(DeadlineError):
+        with pytest.raises(Refusal, match="within the deadline"):
             async with admit(start(upload_seconds=60, deadline_seconds=SECONDS), 0) as pending:
                 await asyncio.sleep(1.5 * SECONDS)
                 pending.uploaded(for_ever)
