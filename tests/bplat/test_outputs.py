@@ -87,6 +87,13 @@ def test_not_even_its_own_file_is_replaced_while_it_is_the_input(cli, command):
     assert "this command reads it" in cli(*command.split()).err
 
 
+def test_a_table_that_labels_the_folder_being_read_is_not_replaced_though_it_has_our_header(cli):
+    rows = [f"{file.relative_to('set')},{file.parent.name},train," for file in sorted(Path("set").glob("*/*"))]
+    Path("set/labels.csv").write_text(table := "\n".join(["path,label,split,group", *rows]))
+    assert "this command reads it" in cli("data", "set", "--out", "set/labels.csv").err
+    assert Path("set/labels.csv").read_text() == table
+
+
 def test_the_models_of_every_release_may_be_replaced():
     released = ROOT / "tests/released"
     for pattern, kind in [("tiny*.onnx", files.ONNX), ("tiny.safetensors", files.CHECKPOINT)]:
