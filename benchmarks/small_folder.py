@@ -38,9 +38,7 @@ TABLE = {  # a row's title, and its flags
 }
 WINDOWS = "--set model.cluster_heads=0"
 OTHERS = {
-    "t-seed-1": f"{T} --seed 1",
     "t-windows": f"{T} {WINDOWS}",
-    "t-windows-seed-1": f"{T} {WINDOWS} --seed 1",
     "n-taught-windows": f"{TAUGHT} --unlabelled {{unlabelled}} {WINDOWS}",
     "n-taught-long": f"{TAUGHT} --unlabelled {{unlabelled}} --epochs 370",
     "n-taught-labelled": f"{TAUGHT} --epochs 244",  # as many steps as n-taught takes on the flowers
