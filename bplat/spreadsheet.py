@@ -40,12 +40,7 @@ def from_cell(cell: str) -> str:
 
 
 def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
-    """The header is the first of the rows."""
-    write_cells(path, ([to_cell(value) if isinstance(value, str) else value for value in row] for row in rows))
-
-
-def write_cells(path: Path, rows: Iterable[Iterable[object]]) -> None:
-    """For text that has already been through `to_cell`."""
+    """The header is the first of the rows. Their text has already been through `to_cell`."""
     file = io.StringIO()
     csv.writer(file, lineterminator="\n").writerows(rows)
     text = file.getvalue()

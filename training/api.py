@@ -3,14 +3,12 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import fields
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
-from bplat.card import Resize
 from bplat.errors import BplatError
 from bplat.machine import usable_cores
 from bplat.progress import console
@@ -29,22 +27,7 @@ def train(
     data: AnyPath,
     out: AnyPath | None = None,
     *,
-    variant: str | None = None,
-    arch: str | None = None,
-    pretrained: bool = False,
-    parent: str | None = None,
     freeze: bool | None = None,
-    init: AnyPath | None = None,
-    teacher: AnyPath | None = None,
-    unlabelled: AnyPath | None = None,
-    label_column: str | None = None,
-    path_column: str | None = None,
-    exclude: Sequence[str] | None = None,
-    layout: str | None = None,
-    group: str | None = None,
-    img_size: int | None = None,
-    resize: Resize | None = None,
-    recipe: Literal["fast", "paper"] | None = None,
     epochs: int | None = None,
     batch_size: int | None = None,
     lr: float | None = None,
@@ -53,31 +36,32 @@ def train(
     no_mix: bool = False,
     config: AnyPath | None = None,
     set: Mapping[str, Any] | Sequence[str] = (),  # named after --set
-    seed: int | None = None,
     resume: bool = False,
     overwrite: bool = False,
     device: str = "auto",
     threads: int | None = None,
+    **choices: Any,
 ) -> Path:
     """Train a classifier, and return the path of its checkpoint. Each keyword is the flag of the same name.
 
+    `choices` are the fields of `Options`, such as `variant`, `pretrained`, `init`, `img_size` and `group`.
     `set` takes recipe settings, as `{"shift": 0, "model.depth": 4}` or as `["shift=0"]`.
     A mistake raises `BplatError`. An interrupt saves the run, and then raises `KeyboardInterrupt`.
     """
-    given = {name: os.fspath(value) if isinstance(value, PathLike) else value for name, value in locals().items()}
-    flags = {name: given[name] for name in ("epochs", "batch_size", "lr", "freeze") if given[name] is not None}
+    numbers = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "freeze": freeze}
+    flags: dict[str, Any] = {name: value for name, value in numbers.items() if value is not None}
     flags |= {"flip": False} if no_flip else {}
     flags |= {"color": 0.0} if no_color else {}
     flags |= {"mixup": 0.0, "cutmix": 0.0} if no_mix else {}
     overrides = read_overrides(Path(config) if config else None, set) | read_overrides(None, flags)
-    given |= {"overrides": overrides, "pretrained": pretrained or None}
-    options = Options(**{field.name: given[field.name] for field in fields(Options)})
+    choices = {name: os.fspath(value) if isinstance(value, PathLike) else value for name, value in choices.items()}
+    options = Options(overrides=overrides, pretrained=choices.pop("pretrained", None) or None, **choices)
 
-    name = Path(arch.rpartition(":")[2]).resolve().name if arch else variant or ("pretrained" if pretrained else "n")
-    folder = RunFolder(Path(out) if out else Path("runs", name))
-    if teacher and Path(teacher).resolve() == folder.model.resolve():
-        raise BplatError(f"the student would take the place of its teacher, {teacher}: pass another --out")
-
+    name = options.variant or ("pretrained" if options.pretrained else "n")
+    name = Path(options.arch.rpartition(":")[2]).resolve().name if options.arch else name
+    folder, data = RunFolder(Path(out) if out else Path("runs", name)), os.fspath(data)
+    if options.teacher and Path(options.teacher).resolve() == folder.model.resolve():
+        raise BplatError(f"the student would take the place of its teacher, {options.teacher}: pass another --out")
     if threads is not None and threads < 1:
         raise BplatError(f"threads must be at least 1, not {threads}")
     threads = threads or min(torch.get_num_threads(), usable_cores())
@@ -86,9 +70,9 @@ def train(
         console.quiet = not processes.leader
         if resume:
             saved = folder.load()
-            setup = resumed_run(given["data"], options.resumed(Options(**saved.options), saved.card), saved.card)
+            setup = resumed_run(data, options.resumed(Options(**saved.options), saved.card), saved.card)
         else:
             folder.claim(overwrite)
-            saved, setup = None, new_run(given["data"], folder.path.resolve().name, options)
+            saved, setup = None, new_run(data, folder.path.resolve().name, options)
         Run(setup, folder, processes, saved).fit()
     return folder.model

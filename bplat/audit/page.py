@@ -33,7 +33,7 @@ def page(audit: Audit, data_arguments: str, replaced: str = "") -> str:
 
 def _table(audit: Audit, replaced: str) -> dict[str, object]:
     """What the page's script needs to write the corrected table."""
-    rows = table_rows([(sample, sample.split) for sample in audit.samples])
+    rows = table_rows(audit.samples)
     cells = name_cells(audit.classes)
     return {
         "released": _released_table(replaced) or {"key": f"bplat audit {digest(json.dumps(rows).encode())}"},

@@ -75,7 +75,7 @@ class ImageRecord:
 class Selection:
     split: str  # test, val, held-out, unseen, train or all
     samples: list[Sample]
-    trained_on: list[Sample]  # the rest of that split
+    left_out: int = 0  # the rest of that split, which was trained on
 
 
 def for_scoring(dataset: Dataset, card: Card, split: str = "auto", baseline: Card | None = None) -> Selection:
@@ -99,19 +99,19 @@ def for_scoring(dataset: Dataset, card: Card, split: str = "auto", baseline: Car
         raise BplatError(f"{dataset.name} has no {split} split")
 
     for name, samples in candidates.items():
-        trained = trained_on(samples, [card, baseline] if baseline else [card])
+        trained = set(trained_on(samples, [card, baseline] if baseline else [card]))
         if len(trained) < len(samples) and (baseline or split not in ("train", "all")):
             unseen = [sample for sample in samples if sample not in trained]
-            return Selection("all" if name == "unseen" and not trained else name, unseen, list(trained))
+            return Selection("all" if name == "unseen" and not trained else name, unseen, len(trained))
     name, samples = next(iter(candidates.items()))
-    return Selection("train" if name == "unseen" else name, samples, [])
+    return Selection("train" if name == "unseen" else name, samples)
 
 
-def trained_on(samples: Sequence[Sample], cards: Sequence[Card]) -> dict[Sample, str]:
-    """Those of the samples whose files any of the cards records, each with its digest."""
+def trained_on(samples: Sequence[Sample], cards: Sequence[Card]) -> list[Sample]:
+    """Those of the samples whose files any of the cards records."""
     digests = file_digests(samples) if any(card.training for card in cards) else [""] * len(samples)
     records = [ImageRecord.seen_by(card, samples, digests) for card in cards]
-    return {sample: file for sample, file in zip(samples, digests, strict=True) if any(file in r for r in records)}
+    return [sample for sample, file in zip(samples, digests, strict=True) if any(file in each for each in records)]
 
 
 def split_by_card(samples: list[Sample], card: Card) -> tuple[list[Sample], list[Sample]]:

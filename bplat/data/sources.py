@@ -20,37 +20,29 @@ from bplat.progress import short_list, warn
 
 
 def open_dataset(
-    source: str | Path,
-    options: DataOptions | None = None,
-    *,
-    need_train: bool = True,
-    quiet: bool = False,
-    **flags: Any,
+    data: str | Path, options: DataOptions | None = None, *, need_train: bool = True, quiet: bool = False, **flags: Any
 ) -> Dataset:
     """Read a data set's list of images, and print its warnings. The fields of `options` may be given as keywords.
 
     With `need_train` off, a reader may leave out a training split that is costly to open.
     """
-    path, options = Path(source), replace(options or DataOptions(), **flags)
+    path, options = Path(data), replace(options or DataOptions(), **flags)
     root = Root(path if path.is_dir() else path.parent, options.exclude or [])
     dataset = _read(path, root, options, need_train)
     if root.excluded and not dataset.rows:
-        raise BplatError(f"--exclude leaves no images in {source}")
+        raise BplatError(f"--exclude leaves no images in {data}")
     hints = list(unused_annotations(dataset, root.path))
     hints += [DataWarning("layout", f"--exclude {shlex.quote(glob)} matches no path") for glob in root.unused_globs]
     if dataset.label_error:
         raise BplatError("; ".join([dataset.label_error, *hints]))
 
-    unusable = {split: _why_unusable(split, dataset) for split in SPLITS}
-    rows = [
-        replace(row, skipped=unusable[row.split] or "they have no label")
-        if not row.skipped and (unusable[row.split] or not row.label)
-        else row
-        for row in dataset.rows
-    ]
+    unusable, rows = {split: _why_unusable(split, dataset) for split in SPLITS}, []
+    for row in dataset.rows:
+        reason = row.skipped or unusable[row.split] or ("" if row.label else "they have no label")
+        rows.append(replace(row, skipped=reason) if reason else row)
     dataset = replace(dataset, rows=rows, name=dataset.name or (path.resolve().name if path.is_dir() else path.stem))
     if not dataset.samples:
-        raise BplatError("; ".join([f"{source} has no labelled images", *skip_warnings(rows)[:1], *hints]))
+        raise BplatError("; ".join([f"{data} has no labelled images", *skip_warnings(rows)[:1], *hints]))
     dataset = with_groups(dataset, options.group)
 
     classes = dataset.classes or ordered(dataset.labels("train") or dataset.labels())

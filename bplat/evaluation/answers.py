@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from bplat.card import Card
 from bplat.data.samples import Sample
 from bplat.runtime.predictions import top_predictions
-from bplat.spreadsheet import write_csv
+from bplat.spreadsheet import to_cell, write_csv
 
 PAIRS = 10
 
@@ -53,5 +53,6 @@ def most_confused(answers: Sequence[Answer]) -> list[ConfusedPair]:
 
 
 def write_mistakes(path: Path, answers: Sequence[Answer]) -> None:
-    rows = [(wrong.sample.name, wrong.sample.label, wrong.predicted, wrong.score) for wrong in mistakes_among(answers)]
-    write_csv(path, [("file", "label", "predicted", "score"), *rows])
+    wrong = mistakes_among(answers)
+    rows = [[*map(to_cell, (each.sample.name, each.sample.label, each.predicted)), each.score] for each in wrong]
+    write_csv(path, [["file", "label", "predicted", "score"], *rows])

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import compress
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -43,14 +44,10 @@ def evaluate(
     positive: str | None = None,
     min_top1: float | None = None,
     fail_if_worse: bool = False,
-    label_column: str | None = None,
-    path_column: str | None = None,
-    exclude: Sequence[str] | None = None,
-    layout: str | None = None,
-    group: str | None = None,
     backend: str = "auto",
     device: str = "auto",
     threads: int | None = None,
+    **data_options: Any,
 ) -> Evaluation:
     """Score a checkpoint, an ONNX file or an engine on labelled images. None is the bundled model.
 
@@ -64,8 +61,7 @@ def evaluate(
         raise BplatError(f"--min-top1 is a share from 0 to 1, such as 0.9, and not {min_top1:g}")
     if fail_if_worse and baseline is None:
         raise BplatError("--fail-if-worse needs a --baseline to compare with")
-    options = DataOptions(label_column, path_column, exclude, layout, group)
-    dataset = open_dataset(Path(data), options, need_train=split in ("val", "train", "all"))
+    dataset = open_dataset(Path(data), DataOptions(**data_options), need_train=split in ("val", "train", "all"))
     if mistakes is not None:
         check_output(Path(mistakes), MISTAKES, *dataset.tables)
     with (
@@ -103,7 +99,7 @@ def evaluate(
     for each in cards if name in ("unseen", "all") else []:
         if not ImageRecord.seen_by(each).complete:
             warn(f"{each.name} does not record all that it trained on: if that includes these, the score flatters it")
-    left_out = len(images) - len(answers) + (0 if is_users_split else len(chosen.trained_on))
+    left_out = len(images) - len(answers) + (0 if is_users_split else chosen.left_out)
     result = replace(summarise(answers, card, name, groups), left_out=left_out)
 
     if is_users_split and left_out:
@@ -169,9 +165,9 @@ def _groups(images: list[Identity], dataset: Dataset, cards: Sequence[Card]) -> 
     if len(train) > MOST_COMPARED and not scored.issuperset(train):
         note(f"with over {MOST_COMPARED:,} training images, only the card's record is searched for related ones")
         train = []
-    trained = trained_on(train, cards)
-    others = load([sample for sample in trained if sample not in scored], cards[0].geometry, "reading training images")
-    everything = images + [item.identity for item in others]
+    trained = set(trained_on(train, cards))
+    others = [sample for sample in train if sample in trained and sample not in scored]
+    everything = images + [item.identity for item in load(others, cards[0].geometry, "reading training images")]
 
     seen = {index for index, image in enumerate(everything) if image.sample in trained}
     for card in cards:

@@ -75,6 +75,16 @@ REFUSED = {
         [images("d/valid_ticket/{n}.png", TRAIN), images("d/test_ticket/{n}.png", VAL)],
         "--layout folders",
     ),
+    "such classes with folders inside": (
+        "d",
+        [images("d/valid_ticket/{i}/{n}.png", TRAIN), images("d/test_ticket/{i}/{n}.png", VAL)],
+        "--layout folders",
+    ),
+    "a count of boxes beside class folders": (
+        "d",
+        [images("d/{c}/{n}.png"), table("d/train_boxes.csv", "id,boxes\n", "{n},{i}")],
+        "train_boxes.csv and the class folders disagree",
+    ),
     "no telling the label": (
         *listed("path,kind,colour\n", LINE + ",red"),
         "--label-column with one of path, kind, colour",

@@ -160,7 +160,12 @@ READ = {
         [
             images("d/ILSVRC/Data/CLS/train/{c}/p{n}.png"),
             lambda: Path("d/ILSVRC/Annotations").mkdir(),
-            table("d/train_solution.csv", "ImageId,PredictionString\n", "p{n},{c} {n} 2 20 30"),
+            table(
+                "d/train_solution.csv",
+                "ImageId,PredictionString\n",
+                "p{n},{c} {n} 2 20 30",
+                footer="p100,cat 100 2 20 30\n",
+            ),
         ],
         {"train": 21},
         "train_solution.csv is not used for labels",

@@ -189,9 +189,10 @@ class Run:
             "options": asdict(setup.options),
             "recipe": asdict(setup.recipe),
             "torch": torch.__version__,
+            "warnings": splits.warnings,
         }
         settings |= {name: getattr(setup.card, name) for name in ("architecture", "arguments", "size", "resize")}
-        write_atomically(self.folder.settings, json.dumps(settings | {"warnings": splits.warnings}, indent=2) + "\n")
+        write_atomically(self.folder.settings, json.dumps(settings, indent=2) + "\n")
         if splits.val and splits.held_out:
             names = [sample.name for sample in splits.val.samples]
             write_atomically(self.folder.split, json.dumps({"held_out": names}, indent=2) + "\n")

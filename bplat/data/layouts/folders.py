@@ -9,6 +9,8 @@ from bplat.data.files import UNSUPPORTED_SUFFIXES, Root, is_image_name, suffix_o
 from bplat.data.names import FILLER, class_name, is_split_name, other_words, split_of
 from bplat.data.samples import Dataset, DataWarning, Sample
 
+GIVE_LABELS = "put each class's images in a folder named after it, or list them in a CSV file of path and label"
+
 
 @dataclass
 class Folder:
@@ -83,17 +85,14 @@ def read_folders(root: Root, *, only_classes: bool = False) -> Dataset:
                 error = f"{problem}: add some, remove it, or leave it out with --exclude"
             else:
                 warnings.append(DataWarning("classes", problem))
+    names = [folder.name for folder, _ in split_folders]
     if not classes or any(split == "train" and not folder.subfolders for folder, split in split_folders):
-        error = _no_classes(root, [folder.name for folder, _ in split_folders])
+        error = f"{root.path} has no class folders and no label file that can be read: {GIVE_LABELS}"
+        error += f". If {', '.join(names)} are classes and not splits, pass --layout folders" if names else ""
+    elif len(names) > 1 and "train" not in map(split_of, names) and not any(map(is_split_name, names)):
+        error = f"{', '.join(names)} may be classes or splits: pass --layout folders, or one of them as the data"
     layout += f", under {top.path}" if top is not whole else ""
     return Dataset(rows, layout, other_files=other_files, warnings=warnings, label_error=error)
-
-
-def _no_classes(root: Root, split_folders: list[str]) -> str:
-    advice = "put each class's images in a folder named after it, or list them in a CSV file of path and label"
-    if split_folders:
-        advice += f". If {', '.join(split_folders)} are classes and not splits, pass --layout folders"
-    return f"{root.path} has no class folders and no label file that can be read: {advice}"
 
 
 def _top(folder: Folder) -> Folder:

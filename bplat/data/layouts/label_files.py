@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bplat.data.files import Root, suffix_of
-from bplat.data.names import first_split, one_to_one, other_words, split_of
+from bplat.data.names import first_split, is_split_name, one_to_one, other_words, split_of
 from bplat.data.options import DataOptions
 from bplat.data.samples import Dataset, DataWarning
 from bplat.data.tables.columns import matching_title, titles_label
@@ -64,6 +64,8 @@ def with_label_files(folders: Dataset, root: Root, options: DataOptions) -> Data
             needed = True
             if pairs:
                 warnings.append(DataWarning("layout", f"{path} gives the labels, and the folders' names differ"))
+        elif split_of(path.stem):
+            raise BplatError(f"{path} and the class folders disagree: pass --label-column to use it, or --exclude it")
         else:
             warnings.append(DataWarning("layout", f"the folders give the labels, not {path}: pass it to use its own"))
 
@@ -100,7 +102,7 @@ def _outranks_folders(path: Path, table: Dataset, classes: set[str]) -> bool:
     """A list of credits has no label column, and a list of predictions repeats the folders' names."""
     if titles_label(table.columns["label"]) or table.columns["label"].startswith("one-hot"):
         return _has_usual_name(path) or table.labels().isdisjoint(classes)
-    return bool(split_of(path.stem)) or "label" in path.stem.lower()
+    return is_split_name(path.stem) or "label" in path.stem.lower()
 
 
 def _one_for_each_split(tables: dict[Path, Dataset], splits: dict[Path, str | None]) -> list[Path]:

@@ -21,7 +21,7 @@ LABEL_TITLES = (
 SPLIT_TITLES = {"split", "subset", "set", "partition", "phase", "stage", "usage", "dataset", "datasplit", "fold"}
 ROW_NUMBER_TITLES = re.compile("id|idx|index|unnamed[0-9]*|indexlevel[0-9]+")
 YES, NO = {"1", "1.0", "true", "yes"}, {"0", "0.0", "false", "no", ""}
-FEWEST_ROWS = 4  # so few may all have different labels
+FEW_LABELS = 4  # so few need not repeat
 
 
 class NoLabelsError(BplatError):
@@ -96,10 +96,10 @@ def label_columns(table: Table, titles: list[str], options: DataOptions) -> list
         if all(title in same for title in titled if rank[title] == rank[titled[0]]):
             return [min(same, key=lambda title: max(rank[title], 1))]  # of a class's number and its name, the first
     else:
-        most = max(FEWEST_ROWS, len(table.lines) - 1)  # boxes and captions differ in every row
-        left = [title for title in titles if 0 < len(set(table.texts(title)) - {""}) <= most]
-        left = [title for title in left if not titles_path(title)] or left
-        if len(left) == 1:
+        filled = [title for title in titles if any(table.texts(title))]
+        left = [title for title in filled if not titles_path(title)] or filled
+        # Labels repeat, where boxes and captions differ in most rows.
+        if len(left) == 1 and len(set(table.texts(left[0]))) <= max(FEW_LABELS, len(table.lines) / 2):
             return left
     raise NoLabelsError(
         f"cannot tell which column of {table.file} holds the labels: "

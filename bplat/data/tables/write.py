@@ -9,7 +9,7 @@ from bplat.data.samples import Dataset, Sample, digest
 from bplat.data.tables.rows import LIST
 from bplat.images.decode import open_image
 from bplat.progress import note, track
-from bplat.spreadsheet import REWRITTEN, guarded, to_cell, write_cells
+from bplat.spreadsheet import REWRITTEN, guarded, to_cell, write_csv
 
 HEADER = ["path", "label", "split", "group"]
 
@@ -21,17 +21,13 @@ def write_table(dataset: Dataset, out: Path) -> None:
         folder = out.with_name(f"{out.stem}-images")
         note(f"a table names files, so the images are unpacked into {folder}")
         samples = [_unpacked(sample, folder, n) for n, sample in enumerate(track(samples, "unpacking", len(samples)))]
-    write_cells(out, [HEADER, *table_rows([(sample, sample.split) for sample in samples])])
+    write_csv(out, [HEADER, *table_rows(samples)])
 
 
-def table_rows(images: list[tuple[Sample, str]]) -> list[list[str]]:
-    """The cells for each sample and its split. Paths are absolute, so that the table may be kept anywhere."""
-    labels = name_cells(sample.label for sample, _ in images)
-    groups = name_cells(sample.group for sample, _ in images)
-    return [
-        [to_cell(str(Path(sample.file).absolute())), labels[sample.label], split, groups[sample.group]]
-        for sample, split in images
-    ]
+def table_rows(samples: list[Sample]) -> list[list[str]]:
+    """Paths are absolute, so that the table may be kept anywhere."""
+    labels, groups = name_cells(s.label for s in samples), name_cells(s.group for s in samples)
+    return [[to_cell(str(Path(s.file).absolute())), labels[s.label], s.split, groups[s.group]] for s in samples]
 
 
 def name_cells(names: Iterable[str]) -> dict[str, str]:
