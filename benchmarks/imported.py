@@ -26,7 +26,8 @@ def main(file: Path, source: str, photos: Path, images: int = 200, rounds: int =
         Classifier(file, backend="onnxruntime", device="cpu", threads=1),
         open_source(source, None, {}, None, False),
     )
-    paths = sorted(photos.rglob("*.jpg"))
+    # The source's pipeline ignores a colour profile, which ours applies.
+    paths = [path for path in sorted(photos.rglob("*.jpg")) if "icc_profile" not in Image.open(path).info]
     paths = paths[:: max(1, len(paths) // images)][:images]
     assert opened.pipeline
     inputs = run_pipeline(opened.pipeline, [Image.open(path).convert("RGB") for path in paths])

@@ -14,6 +14,7 @@ from torchvision.transforms import Compose, Grayscale
 
 from bplat.card import Card
 from bplat.errors import BplatError, first_line
+from bplat.files import CHECKPOINT
 from bplat.importing.graph import GraphInput, read_graph
 from bplat.importing.preprocessing import Pipeline, Preprocessing
 from bplat.importing.weights import Weights, read_tensors
@@ -45,6 +46,8 @@ def open_source(
         return _module(source, arch, arguments, as_checkpoint)
     path = Path(source)
     if path.is_file() and path.suffix.lower() != ".onnx":
+        if arch is None and CHECKPOINT.describes(path):
+            raise BplatError(f"{path} already has a model card: bplat serve and bplat export take it as it is")
         tensors = read_tensors(path)
         if arch is None:
             raise BplatError(f"{path} holds only weights: name their architecture with --arch, such as --arch resnet50")
