@@ -18,6 +18,7 @@ BACKLOG = 2048  # connections that wait to be accepted
 MODEL_SUFFIXES = (".onnx", ".safetensors", ".engine", ".plan")
 PROCESS_SETTINGS = {"workers", "host", "port", "grpc_port", "keep_alive_seconds", "drain_seconds"}
 COUNTS = ("max_batch", "max_pending_images", "max_pending_mib", "max_body_mib", "max_files", "decode_mib")
+AMOUNTS = ("max_megapixels", "keep_alive_seconds", "upload_seconds", "deadline_seconds", "drain_seconds")
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,9 @@ class Settings:
             raise BplatError(f"--root-path must be a plain path such as /vision, not {self.root_path!r}")
         if not all(key and key.isascii() and key.isprintable() and " " not in key for key in self.api_key):
             raise BplatError("an API key must be printable ASCII, with no spaces, and not empty")
-        if small := [name for name in COUNTS if getattr(self, name) < 1]:
-            raise BplatError(f"--{small[0].replace('_', '-')} must be at least 1")
+        for name in (*COUNTS, *AMOUNTS):
+            if not getattr(self, name) >= (least := 1 if name in COUNTS else 0):
+                raise BplatError(f"--{name.replace('_', '-')} must be at least {least}")
         if self.max_body_mib > self.max_pending_mib:
             raise BplatError("--max-body-mib is above --max-pending-mib, so the largest bodies could never get in")
         if not 0 <= self.unsure_below <= 1:

@@ -14,7 +14,7 @@ from bplat.serve.settings import Settings, check_folder, parse_models, parse_wor
 
 
 def _limit(meaning: str) -> Any:
-    return Option(min=0, help=meaning, rich_help_panel="Limits")
+    return Option(help=meaning, rich_help_panel="Limits")
 
 
 def _unsure(meaning: str, metavar: str | None = None) -> Any:

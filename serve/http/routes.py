@@ -22,7 +22,7 @@ from bplat.serve.pending import PendingRequest
 from bplat.serve.scheduling.decoder import Decoder, Target
 from bplat.serve.served_model import ImageOutputs, ServedModel
 
-P = TypeVar("P", bound=Parameters)
+P = TypeVar("P", bound=Parameters, covariant=True)
 T = TypeVar("T")
 
 MAX_IGNORED = 64  # names listed in a reply

@@ -56,6 +56,7 @@ def test_its_lifespan_writes_what_waits_ends_its_threads_and_can_begin_again():
         ({"max_bach": 1}, "unknown settings: max_bach"),
         ({"max_batch": "many"}, "max_batch"),
         ({"max_files": 0}, "max-files must be at least 1"),
+        ({"upload_seconds": -1}, "upload-seconds must be at least 0"),
         ({"api_key": ""}, "API key"),
         ({"workers": 2, "port": 1}, "decides port, workers"),
     ],
