@@ -16,6 +16,7 @@ from bplat.images.fit import to_input
 from bplat.importing.conversion import ForeignModule
 from bplat.importing.preprocessing import run_pipeline
 from bplat.importing.sources import open_source
+from bplat.importing.weights import Weights
 from bplat.runtime.onnxruntime.session import open_session
 from bplat.timing import race
 
@@ -31,7 +32,9 @@ def main(file: Path, source: str, photos: Path, images: int = 200, rounds: int =
     paths = paths[:: max(1, len(paths) // images)][:images]
     assert opened.pipeline
     inputs = run_pipeline(opened.pipeline, [Image.open(path).convert("RGB") for path in paths])
-    module = ForeignModule(getattr(opened.network, "module", opened.network), ours.card, inputs[:2])
+    network = opened.network.module if isinstance(opened.network, Weights) else opened.network
+    assert isinstance(network, torch.nn.Module)
+    module = ForeignModule(network, ours.card, inputs[:2])
     pixels = np.stack([to_input(path.read_bytes(), ours.card.geometry) for path in paths])
     found, expected = (torch.from_numpy(logits).softmax(1) for logits in (ours.logits(pixels), module.run(inputs)))
     kept, error = (found.argmax(1) == expected.argmax(1)).float().mean(), (found - expected).abs().amax(1).median()

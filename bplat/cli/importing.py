@@ -40,13 +40,14 @@ def import_(
     """Give a classifier that was trained elsewhere a model card, if it then answers as it did."""
     flags = dict(locals())  # each is a keyword of the function
     del flags["as_json"]
+    flags["set"] = set or ()
 
     from bplat.importing.api import import_model
 
     reports: list[Any] = []
     written = None
     try:
-        written = import_model(**flags | {"set": set or ()}, on_report=reports.append)
+        written = import_model(**flags, on_report=reports.append)
     finally:  # a failed check is reported too
         for report in reports:
             print(json.dumps({"file": written and str(written)} | report.to_dict()) if as_json else report)

@@ -92,7 +92,7 @@ class ForeignGraph:
         self._input, self._session = GraphInput.of(model), open_session(model.SerializeToString(), threads)
         if self._input.size not in (None, card.size):
             raise BplatError(f"the graph takes {self._input.size} px, not {card.size}")
-        if self._input.is_uint8 and not np.allclose([card.mean, card.std], [[0], [1 / 255]], atol=1e-6):
+        if self._input.is_uint8 and (any(card.mean) or not np.allclose(card.std, 1 / 255)):
             raise BplatError("the graph takes uint8 and normalises it by itself: leave out --mean and --std")
         names = [output.name for output in model.graph.output]
         tensors = self._run(names, np.zeros((1, self._input.channels, card.size, card.size), np.float32))

@@ -122,7 +122,7 @@ def measure(pipeline: Pipeline, photographs: Sequence[Image.Image]) -> Preproces
         raise BplatError("the source's preprocessing is not a resize and a normalisation: white comes out no brighter")
     bgr = bool(channels == 3 and blue[0] > black[0])
     std = 1 / (white - black)
-    in_rgb = (np.resize(values[::-1] if bgr else values, 3) for values in (-black * std, std))
+    in_rgb = (np.resize(values[::-1] if bgr else values, 3) for values in (0 - black * std, std))
     means, stds = ([float(f"{value:.6g}") for value in values] for values in in_rgb)  # without float32's noise
     colours = Preprocessing(size, mean=means, std=stds, bgr=bgr or None)
 
