@@ -88,12 +88,11 @@ def export_checked(
     data: str | PathLike[str] | None,
     images: int | None,
     threads: int,
-    **reading: Any,
+    **data_options: Any,
 ) -> Report:
     """For an imported model, which may be only an fp32 graph. The file is written if the report has no failure."""
-    gate = gate_for(
-        source, card, precision, _open_data(data, DataOptions(**reading), precision), images, threads=threads
-    )
+    dataset = _open_data(data, DataOptions(**data_options), precision)
+    gate = gate_for(source, card, precision, dataset, images, threads=threads)
     return _write_if_it_passes(gate, path, precision)
 
 
@@ -107,11 +106,8 @@ def check_parity(
     backend: str = "auto",
     device: str = "auto",
     threads: int | None = None,
-    label_column: str | None = None,
-    path_column: str | None = None,
-    exclude: Sequence[str] | None = None,
-    layout: str | None = None,
-    group: str | None = None,
+    verbose: bool = False,
+    **data_options: Any,
 ) -> Report:
     """The gate's report on an ONNX file or an engine."""
     artifact, threads = read_artifact(model), threads or usable_cores()
@@ -123,11 +119,9 @@ def check_parity(
     runner = open_unchecked(artifact, name, BackendOptions(device, threads))
     with torch_threads(threads):
         eager, card = load_tested(checkpoint)
-        dataset = _open_data(
-            data, DataOptions(label_column, path_column, exclude, layout, group), runner.precision, False
-        )
+        dataset = _open_data(data, DataOptions(**data_options), runner.precision, calibrates=False)
         gate = gate_for(eager, card, runner.precision, dataset, images, max_drop, threads)
-        return gate.check(artifact, runner)
+        return replace(gate.check(artifact, runner), verbose=verbose)
 
 
 def gate_for(
@@ -148,17 +142,17 @@ def gate_for(
 
 
 def _open_data(
-    data: str | PathLike[str] | None, reading: DataOptions, precision: str, calibrates: bool = True
+    data: str | PathLike[str] | None, options: DataOptions, precision: str, calibrates: bool = True
 ) -> Dataset | None:
     """The images of `--data`. `calibrates` says that a graph in this precision is yet to be made."""
     if precision not in get_args(Precision):
         raise BplatError(f"unknown precision {precision!r}: use fp32, fp16 or int8")
     if data is not None:
-        return open_dataset(Path(data), reading, need_train=precision != "fp32")
+        return open_dataset(Path(data), options, need_train=precision != "fp32")
     if precision == "int8" and calibrates:
         raise BplatError("int8 calibrates on training images: pass --data")
-    if reading.flags():
-        warn(f"without --data, {reading.flags()[0]} has no effect")
+    if options.flags():
+        warn(f"without --data, {options.flags()[0]} has no effect")
     return None
 
 

@@ -40,6 +40,9 @@ def export(
     group: Group = None,
 ) -> None:
     """Write a static-shape ONNX graph, if it passes the parity gate."""
+    flags = dict(locals())  # each but --json is a keyword of the function
+    del flags["as_json"]
+
     from bplat.export.api import export_onnx
     from bplat.export.gate.checks import Report
 
@@ -52,27 +55,7 @@ def export(
         elif report.failures:
             print(json.dumps({"path": None} | report.to_dict()))
 
-    written = export_onnx(
-        checkpoint,
-        out,
-        data=data,
-        variant=variant,
-        precision=precision,
-        batch_size=batch_size,
-        embedding=embedding,
-        max_drop=max_drop,
-        images=images,
-        untrained=untrained,
-        img_size=img_size,
-        threads=threads,
-        label_column=label_column,
-        path_column=path_column,
-        exclude=exclude,
-        layout=layout,
-        group=group,
-        on_report=show,
-        verbose=verbose,
-    )
+    written = export_onnx(**flags, on_report=show)
     print(json.dumps({"path": str(written)} | reports[0].to_dict()) if as_json else f"wrote {written}")
 
 
@@ -94,24 +77,12 @@ def parity(
     group: Group = None,
 ) -> None:
     """Check an ONNX file or an engine against a checkpoint in eager PyTorch."""
+    flags = dict(locals())  # each but --json is a keyword of the function
+    del flags["as_json"]
+
     from bplat.export.api import check_parity
 
-    report = check_parity(
-        checkpoint,
-        model,
-        data=data,
-        max_drop=max_drop,
-        images=images,
-        backend=backend,
-        device=device,
-        threads=threads,
-        label_column=label_column,
-        path_column=path_column,
-        exclude=exclude,
-        layout=layout,
-        group=group,
-    )
-    report.verbose = verbose
+    report = check_parity(**flags)
     print(json.dumps(report.to_dict()) if as_json else report)
     if report.failures:
         report.advice = report.advice and f"If the file is as it was exported: {report.advice}"
