@@ -3,7 +3,7 @@
 Each file is timed in its faster backend, beside the first: alone, in a batch, and on two threads.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -15,23 +15,23 @@ from bplat.runtime.artifact import read_artifact
 from bplat.timing import Times, race
 
 
-def fastest(files: Sequence[Path], threads: int = 1, batch: int = 1, rounds: int = 15) -> dict[Path, tuple[str, Times]]:
+def fastest(files: Sequence[Path], threads: int = 1, batch: int = 1, rounds: int = 7) -> dict[Path, tuple[str, Times]]:
     """Each file's faster backend on this CPU, and its times."""
-    calls, names = {}, {}
+    calls, names = dict[str, Callable[[], object]](), {}
     for file in files:
         artifact = read_artifact(file)
         names[file], images = contenders([artifact], "cpu", threads, batch), bundled_crops(batch, artifact.card.size)
         calls |= {f"{file} {name}": partial(run, images) for name, run in names[file].items()}
-    times = race(calls, rounds, turn=0.1)
+    times = race(calls, rounds, turn=0.4)  # long enough for two threads to settle on two cores
     best = {file: min(names[file], key=lambda name: times[f"{file} {name}"].median) for file in files}
     return {file: (name, times[f"{file} {name}"]) for file, name in best.items()}
 
 
 def main(files: list[Path]) -> None:
     print(describe_machine())
-    for threads, batch, rounds in [(1, 1, 15), (1, 32, 3), (2, 1, 15)]:
+    for threads, batch in [(1, 1), (1, 32), (2, 1)]:
         print(f"{threads} thread(s), batch {batch}: ms an image, and the speed over the first")
-        results = fastest(files, threads, batch, rounds)
+        results = fastest(files, threads, batch)
         for file, (name, times) in results.items():
             print(f"  {file}, {name}: {1e3 * times.median / batch:.1f}, {times.speed_over(results[files[0]][1])}")
 

@@ -17,10 +17,9 @@ from matplotlib.ticker import LogLocator
 
 from benchmarks.parent import fastest
 from bplat import BplatError, evaluate, export_onnx
-from bplat.evaluation import Scores, with_interval
+from bplat.evaluation import Evaluation, with_interval
 from bplat.progress import note
 
-MOBILENET = "--arch mobilenetv3_small_100.lamb_in1k --pretrained"
 T = "--variant t --pretrained --epochs 7"
 TAUGHT = "--teacher {runs}/dinov2-140/model.safetensors"
 TABLE = {  # a row's title, and its flags
@@ -29,15 +28,13 @@ TABLE = {  # a row's title, and its flags
     "dinov2-84": ("DINOv2-small frozen, 84 px", "--pretrained --img-size 84"),
     "s-unlabelled": ("S inherited, with unlabelled", "--variant s --pretrained --unlabelled {unlabelled}"),
     "s": ("S inherited", "--variant s --pretrained"),
-    "t": ("T inherited", T),
     "mobilenetv4": ("MobileNetV4 frozen", "--arch mobilenetv4_conv_small.e2400_r224_in1k --pretrained --freeze"),
-    "mobilenet": ("MobileNetV3 fine-tuned", MOBILENET),
-    "mobilenet-frozen": ("MobileNetV3 frozen", f"{MOBILENET} --freeze"),
+    "mobilenet": ("MobileNetV3 fine-tuned", "--arch mobilenetv3_small_100.lamb_in1k --pretrained"),
     "n-taught": ("n taught, with unlabelled", f"{TAUGHT} --unlabelled {{unlabelled}}"),
-    "n": ("n from scratch", ""),
 }
 WINDOWS = "--set model.cluster_heads=0"
 OTHERS = {
+    "t": T,
     "t-windows": f"{T} {WINDOWS}",
     "n-taught-windows": f"{TAUGHT} --unlabelled {{unlabelled}} {WINDOWS}",
     "n-taught-long": f"{TAUGHT} --unlabelled {{unlabelled}} --epochs 370",
@@ -74,7 +71,7 @@ def export(row: str, data: Path) -> list[Path]:
     return sorted((RUNS / row).glob("*.onnx"))
 
 
-def draw(points: dict[str, tuple[float, Scores]], path: Path) -> None:
+def draw(points: dict[str, tuple[float, Evaluation]], path: Path) -> None:
     """Each row's milliseconds and scores, by its title."""
     figure = Figure(figsize=(9, 5), layout="constrained")
     axes = figure.subplots()
@@ -82,7 +79,9 @@ def draw(points: dict[str, tuple[float, Scores]], path: Path) -> None:
         score, low, high = (100 * share for share in (scores.top1, *scores.top1_interval))
         colour = "#777" if title.startswith(("DINO", "Mobile")) else "#1f5fbf"
         axes.errorbar(milliseconds, score, [[score - low], [high - score]], fmt="o", color=colour, elinewidth=0.6)
-        side, offset = ("right", -6) if title.endswith("84 px") else ("left", 6)  # clear of its neighbours
+        side, offset = (
+            ("right", -6) if title.endswith(("84 px", "fine-tuned")) else ("left", 6)
+        )  # clear of its neighbours
         axes.annotate(title, (milliseconds, score), (offset, -3), textcoords="offset points", ha=side, color=colour)
     axes.set(xscale="log", xlabel="milliseconds an image, on one CPU thread", ylabel="top-1 on unseen images, %")
     axes.set_xlim(right=2.5 * max(milliseconds for milliseconds, _ in points.values()))
