@@ -66,7 +66,7 @@ def write_vit(g: Layers, model: Any, card: Card) -> tuple[str, list[BlockPlaces]
             hidden = g.linear(*g.standardise(x, block.norm2, weight, bias, "ffn_norm"))
             hidden = g.mark("activation", g.op("Gelu", hidden))
             x = g.op("Add", x, g.balanced_linear(hidden, *_scaled(block.mlp.fc2, block.ls2)))
-        blocks.append(BlockPlaces(queries_and_keys="", **g.places))
+        blocks.append(BlockPlaces(**g.places))
 
     x = g.layer_norm(x, model.norm) if isinstance(model.norm, nn.LayerNorm) else g.widen(x)
     if model.global_pool == "avg":
