@@ -63,7 +63,7 @@ def reseeded(gate: ParityGate, seed: int, photographs: Pixels) -> ParityGate:
 def tightest_check(gate: ParityGate, graph: Artifact) -> Check:
     """Of a sound graph, in each build of the CPU kernels that it can run on."""
     graph, checks = gate.with_self_test(graph), []
-    for library in list(kernels.libraries().values() if kernels.apply_to(graph.card) else []) or [None]:
+    for library in kernels.libraries().values() if kernels.apply_to(graph.card) and kernels.library() else [None]:
         with patch.object(kernels, "library", return_value=library):
             checks += gate.check(graph, CpuSession(graph, OPTIONS)).checks
     return max(checks, key=lambda check: (not check.passed, check.share_of_bound or 0))

@@ -138,7 +138,8 @@ def gate_for(
         chosen = for_reduced_precision(dataset, card)
     else:
         chosen = for_parity(dataset, card, count - count // 4)
-    return ParityGate(source, card, chosen, count, max_drop, threads, card.export and card.export.batch_size)
+    batch_size = card.export.batch_size if card.export else None  # an imported graph may have a fixed one
+    return ParityGate(source, card, chosen, count, max_drop, threads, batch_size)
 
 
 def _open_data(

@@ -41,7 +41,8 @@ class Answers:
     scores: NDArray[np.float32] | None = None  # [images, layers, 2, H, K, N]: what the picks are chosen by
 
     def __getitem__(self, rows: Rows) -> "Answers":
-        picks, scores = (None if part is None else part[rows] for part in (self.picks, self.scores))
+        picks = None if self.picks is None else self.picks[rows]
+        scores = None if self.scores is None else self.scores[rows]
         return Answers(self.outputs[rows], picks, scores)
 
     @staticmethod
