@@ -72,11 +72,11 @@ def tightest_check(gate: ParityGate, graph: Artifact) -> Check:
 def faulty_runs(gate: ParityGate, sound: Artifact) -> Iterator[tuple[str, Artifact, Backend]]:
     """Each under the sound file's card, as a backend with that fault would have it."""
     model: Any = gate.source
-    export, calibration = sound.card.export, gate.images.calibration
+    export = sound.card.export
     assert export
 
     def exported(model: Any, card: Any = gate.card) -> tuple[Artifact, Backend]:
-        graph = to_graph(model, card, export.precision, calibration=None if calibration is None else calibration[:32])
+        graph = to_graph(model, card, export.precision, calibration=gate.images.calibration)
         graph = with_card(onnx.load_from_string(graph.content), sound.card)
         return graph, CpuSession(graph, OPTIONS)
 
@@ -109,6 +109,8 @@ def main(
     torch.set_num_threads(1)
     model, card = load_tested(checkpoint)
     gate = gate_for(model, card, "int8", open_dataset(data), images)
+    calibration = gate.images.calibration
+    assert calibration is not None
     sources = {"--data": gate.images.photographs, "no --data": bundled_crops(seeds * images, card.size)}
     for precision in PRECISIONS:
         sound = gate.graph(precision)
@@ -118,7 +120,8 @@ def main(
             shares = [f"{check.share_of_bound:.0%}" if check.share_of_bound else "?" for check in checks]
             print(f"{precision}, {source}:", *shares, worst, flush=True)
         small = reseeded(gate, 0, sources["--data"])
-        for name, graph, backend in faulty_runs(small, sound):
+        small = replace(small, images=replace(small.images, calibration=calibration[:32]))  # for speed
+        for name, graph, backend in faulty_runs(small, small.graph(precision)):
             by_gate, by_self_test = ("caught" if fails else "MISSED" for fails in who_catches(small, graph, backend))
             print(f"{precision}, {name}: {by_gate} by the gate, {by_self_test} by the self-test", flush=True)
 
