@@ -33,8 +33,8 @@ def test_the_readme_exports_s_in_every_precision():
 def test_the_readmes_export_of_s_passes_with_room_and_knows_a_cat(words):
     Path("runs/mine").mkdir(parents=True)
     shutil.copy(pretrained.CHECKPOINT, "runs/mine/model.safetensors")  # an n, so not what was asked for
-    if "--data" in words:  # in place of the download
-        for index, pixels in enumerate(bundled_crops(96, 32)):
+    if "--data" in words:  # in place of the download: crops of the one bundled photograph that S has a class for
+        for index, pixels in enumerate(bundled_crops(512, 32)[1::4]):
             folder = Path(words[words.index("--data") + 1], ["cat", "dog"][index % 2])
             folder.mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels).save(folder / f"{index}.png")

@@ -58,7 +58,7 @@ def test_its_converted_graph_builds_in_tensorrt(gate):
 def test_int8_is_calibrated_on_the_users_pictures_alone(gate):
     """On faint pictures, scales that also had to fit bold drawings would leave a few steps for the whole signal."""
     faint = 112 + gate.images.calibration // 8
-    graph = onnx.load_from_string(to_graph(gate.model, gate.card, "int8", None, faint, 1, gate.fp32_graph).content)
+    graph = onnx.load_from_string(to_graph(gate.source, gate.card, "int8", None, faint, 1, gate.fp32_graph).content)
     scales = {tensor.name: tensor for tensor in graph.graph.initializer}
     first = next(node for node in graph.graph.node if node.op_type == "QuantizeLinear")
     add_outputs(graph, [first.input[0]])
