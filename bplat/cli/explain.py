@@ -12,7 +12,7 @@ SHOWN = 384  # px; about the side at which the image is drawn
 
 
 def explain(
-    image: Annotated[Path, Argument(help="The picture to explain.")],
+    image: Annotated[Path, Argument(help="The image to explain.")],
     out: Annotated[Path, Option(help="The PNG file to write.")],
     model: Model = None,
     view: Annotated[
@@ -34,7 +34,7 @@ def explain(
         str | None, Option(help="auto, cpu, cuda or cuda:N.", show_default="auto for evidence, cpu for maps")
     ] = None,
 ) -> None:
-    """Draw which parts of a picture support a class, or a position's cluster and attention."""
+    """Draw which parts of an image support a class, or a position's cluster and attention."""
     from bplat.explain import check_view
     from bplat.explain.evidence import find_evidence
     from bplat.explain.figure import draw, draw_evidence

@@ -137,10 +137,6 @@ def _prefixes(digests: Iterable[str]) -> frozenset[str]:
     return frozenset(each[: 2 * PREFIX_BYTES] for each in digests if each)
 
 
-def _packed(hexadecimals: Iterable[str]) -> str:
-    return base64.b64encode(bytes.fromhex("".join(sorted(hexadecimals)))).decode()
-
-
 def _unpacked(text: str, size: int) -> frozenset[str]:
     """From base64 to the hexadecimal of each `size` bytes."""
     try:
