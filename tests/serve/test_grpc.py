@@ -187,6 +187,10 @@ def stalling(target, after_bytes):
                 sink.sendall(chunk)
                 left -= len(chunk)
 
+    def shut_down(connection):
+        with suppress(OSError):  # the other end may have reset it
+            connection.shutdown(socket.SHUT_RDWR)
+
     host, port = target.split(":")
     with ThreadPoolExecutor(3) as pool, socket.create_server((host, 0)) as listener, ExitStack() as stack:
         outer = socket.create_connection((host, int(port)))
@@ -195,7 +199,7 @@ def stalling(target, after_bytes):
             inner = listener.accept()[0]
             for each in (inner, outer):
                 stack.enter_context(each)
-                stack.callback(each.shutdown, socket.SHUT_RDWR)
+                stack.callback(shut_down, each)
             pool.submit(relay, outer, inner, 2**40)
             relay(inner, outer, after_bytes)
 
