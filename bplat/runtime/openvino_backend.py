@@ -3,7 +3,9 @@
 import sys
 import threading
 from collections.abc import Sequence
+from functools import cache
 from importlib.util import find_spec
+from typing import Any
 
 from bplat.errors import UnavailableError, first_line
 from bplat.runtime.artifact import Artifact
@@ -19,15 +21,24 @@ def open_backend(artifact: Artifact, options: BackendOptions) -> "OpenVino":
     return OpenVino(artifact, options)
 
 
+@cache
+def _core() -> Any:
+    """One for the life of the process. Each gives its thread a stack for signal handlers, and frees it at its end.
+
+    Two that end out of order leave the thread a freed stack, and the next signal then crashes the process.
+    """
+    # Importing OpenVINO sends a usage event, unless its telemetry package cannot be imported.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    import openvino
+
+    return openvino.Core()
+
+
 class OpenVino:
     name, device = "openvino", "cpu"
     optimisation: str | None = None
 
     def __init__(self, artifact: Artifact, options: BackendOptions) -> None:
-        # Importing OpenVINO sends a usage event, unless its telemetry package cannot be imported.
-        sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-        import openvino
-
         export = artifact.card.export
         assert export
         self.precision, self._batch = export.precision, export.batch_size or 1
@@ -40,7 +51,7 @@ class OpenVino:
             "ENABLE_CPU_PINNING": False,
         }
         try:
-            core = openvino.Core()
+            core = _core()
             model = core.read_model(served_graph(artifact).SerializeToString())
             # Only with every shape fixed does it fold the transposes away, which gains more than batching would.
             model.reshape([self._batch, artifact.card.size, artifact.card.size, 3])

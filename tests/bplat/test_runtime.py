@@ -121,6 +121,15 @@ def test_each_part_works_without_the_others_packages(absent, code):
     )
 
 
+def test_a_signal_is_still_handled_after_two_openvino_models_were_closed():
+    code = (
+        "import bplat, gc, signal; first, second = (bplat.Classifier(backend='openvino', threads=1) for _ in 'ab');"
+        "del first; gc.collect(); del second; gc.collect();"
+        "signal.signal(signal.SIGTERM, lambda *_: print('handled')); signal.raise_signal(signal.SIGTERM)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "handled\n"
+
+
 def test_no_runtime_can_send_telemetry(monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
     code = (
