@@ -14,8 +14,9 @@ from PIL import Image, ImageCms
 
 from bplat.card import Geometry
 from bplat.errors import ImageTooLargeError
-from bplat.images.decode import as_seen, memory_needed, open_image
+from bplat.images.decode import as_seen, open_image
 from bplat.images.fit import fit, to_input
+from bplat.images.memory import memory_needed
 from bplat.machine import release_freed_memory
 
 SHAPES = [(2400, 1800), (1, 65_000), (65_000, 1), (60, 16_000), (16_000, 60), (850, 6000)]

@@ -25,7 +25,7 @@ from bplat.export.exporter import to_graph, with_card
 from bplat.export.gate.checks import Check
 from bplat.export.gate.parity import ParityGate
 from bplat.export.weights import load_tested
-from bplat.photos import bundled_crops
+from bplat.images.bundled import bundled_crops
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import Backend, BackendOptions, Pixels
 from bplat.runtime.onnxruntime import kernels

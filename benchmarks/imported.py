@@ -12,13 +12,13 @@ import typer
 from PIL import Image
 
 from bplat import Classifier
+from bplat.benchmark import race
 from bplat.images.fit import to_input
 from bplat.importing.conversion import ForeignModule
 from bplat.importing.preprocessing import run_pipeline
 from bplat.importing.sources import open_source
 from bplat.importing.weights import Weights
 from bplat.runtime.onnxruntime.session import open_session
-from bplat.timing import race
 
 
 def main(file: Path, source: str, photos: Path, images: int = 200, rounds: int = 15) -> None:

@@ -12,8 +12,8 @@ from bplat.export.api import gate_for
 from bplat.export.exporter import to_graph, with_card
 from bplat.export.traced import traced_graph
 from bplat.export.weights import load_tested
+from bplat.images.bundled import bundled_crops
 from bplat.model.pixels import PixelModel
-from bplat.photos import bundled_crops
 from bplat.runtime.loaded import LoadedModel
 
 

@@ -9,10 +9,9 @@ from pathlib import Path
 
 import typer
 
-from bplat.benchmark import contenders, describe_machine
-from bplat.photos import bundled_crops
+from bplat.benchmark import Times, contenders, describe_machine, race
+from bplat.images.bundled import bundled_crops
 from bplat.runtime.artifact import read_artifact
-from bplat.timing import Times, race
 
 
 def fastest(files: Sequence[Path], threads: int = 1, batch: int = 1, rounds: int = 7) -> dict[Path, tuple[str, Times]]:

@@ -17,9 +17,8 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 from benchmarks.servers import Round, Running, photograph, started
 from bplat import pretrained
-from bplat.benchmark import describe_machine
+from bplat.benchmark import Spread, describe_machine
 from bplat.machine import usable_cores
-from bplat.timing import Spread
 
 PEERS = {"fastapi": "/classify", "mosec": "/classify", "triton": "/v2/models/classify/infer"}
 SERVE = ["serve", "--backend", "onnxruntime", "--device", "cpu", "--workers"]

@@ -17,7 +17,8 @@ from matplotlib.ticker import LogLocator
 
 from benchmarks.parent import fastest
 from bplat import BplatError, evaluate, export_onnx
-from bplat.evaluation import Evaluation, with_interval
+from bplat.evaluation.accuracy import with_interval
+from bplat.evaluation.summary import Evaluation
 from bplat.progress import note
 
 T = "--variant t --pretrained --epochs 7"

@@ -7,7 +7,7 @@ from bplat.errors import BplatError
 
 if TYPE_CHECKING:
     from bplat.classifier import Classifier
-    from bplat.evaluation import evaluate
+    from bplat.evaluation.run import evaluate
     from bplat.export.api import export_onnx
     from bplat.importing.api import import_model
     from bplat.runtime.predictions import Prediction
@@ -20,7 +20,7 @@ __version__ = "0.4.0"
 _MODULES = {
     "Classifier": "bplat.classifier",
     "Prediction": "bplat.runtime.predictions",
-    "evaluate": "bplat.evaluation",
+    "evaluate": "bplat.evaluation.run",
     "export_onnx": "bplat.export.api",
     "import_model": "bplat.importing.api",
     "train": "bplat.training.api",

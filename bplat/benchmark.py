@@ -1,5 +1,7 @@
 """A model's speed in each backend, as a ratio to the first one's in the same rounds."""
 
+import statistics
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,20 +10,61 @@ from importlib import metadata
 
 from bplat.card import Card
 from bplat.errors import NoGpuError, UnavailableError, first_line
-from bplat.images.drawn import drawn_images
+from bplat.images.bundled import drawn_images
 from bplat.machine import processor_name
-from bplat.progress import note
+from bplat.progress import note, track
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import Pixels
 from bplat.runtime.choice import candidates
 from bplat.runtime.gpu import gpu_name
 from bplat.runtime.loaded import LoadedModel
 from bplat.runtime.selftest import SelfTestError
-from bplat.timing import Spread, race
 
 PACKAGES = ("torch", "onnxruntime", "onnxruntime-gpu", "openvino", "tensorrt-cu13", "tensorrt-rtx")
 
 Contenders = Mapping[str, Callable[[Pixels], object]]
+
+
+@dataclass(frozen=True)
+class Spread:
+    median: float
+    low: float  # the quartiles
+    high: float
+
+    @classmethod
+    def of(cls, values: list[float]) -> "Spread":
+        low, median, high = statistics.quantiles(values, method="inclusive") if len(values) > 1 else values * 3
+        return cls(median, low, high)
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f} ({self.low:.2f}-{self.high:.2f})"
+
+
+@dataclass(frozen=True)
+class Times:
+    seconds: list[float]  # a call, in each round
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+    def speed_over(self, other: "Times") -> Spread:
+        return Spread.of([others / own for own, others in zip(self.seconds, other.seconds, strict=True)])
+
+
+def race(contenders: Mapping[str, Callable[[], object]], rounds: int, turn: float = 0.2) -> dict[str, Times]:
+    """The contenders take turns, so that a noisy machine slows them alike. Each has `turn` seconds, or one call."""
+    for call in contenders.values():
+        call()
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in track(range(rounds), "timing", rounds):
+        for name, call in contenders.items():
+            calls, start = 0, time.perf_counter()
+            while not calls or time.perf_counter() - start < turn:
+                call()
+                calls += 1
+            seconds[name].append((time.perf_counter() - start) / calls)
+    return {name: Times(values) for name, values in seconds.items()}
 
 
 @dataclass(frozen=True)

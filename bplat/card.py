@@ -169,7 +169,7 @@ class Export:
 
 @dataclass(frozen=True)
 class Familiarity:
-    """What tells an image from the training images: see bplat/familiarity.py."""
+    """What tells an image from the training images: see bplat/runtime/familiarity.py."""
 
     bound: float  # an image at a greater distance is unfamiliar
     tensors: str  # base64

@@ -3,19 +3,19 @@
 from collections.abc import Iterable, Iterator
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from bplat.errors import BplatError, ImageError
-from bplat.explain import check_view
-from bplat.explain.evidence import Evidence, find_evidence
-from bplat.explain.maps import Explainer, Maps
+from bplat.explain import VIEW_OF_OPTION
+from bplat.explain.evidence import Evidence, Occlusion
+from bplat.explain.maps import Maps, read_maps
 from bplat.images.decode import as_seen, open_image
 from bplat.images.fit import field_of_view, fit
-from bplat.parallel import batched, map_ahead
+from bplat.machine import batched, map_ahead
 from bplat.runtime.backend import Logits, Outputs, Pixels
 from bplat.runtime.loaded import LoadedModel
 from bplat.runtime.predictions import Predictions
@@ -23,52 +23,27 @@ from bplat.runtime.predictions import Predictions
 ImageSource = str | PathLike[str] | bytes | Image.Image | NDArray[np.uint8]
 
 
-class Classifier:
-    """A checkpoint, an ONNX file or an engine that has passed its card's self-test. Safe to share between threads.
-
-    `path` defaults to the bundled model. `precision` applies to a checkpoint: on CUDA, "auto" is compiled fp16 and
-    "fp32" is plain eager. A GPU backend prepares for batches up to `max_batch`, and cuts larger ones up.
-    """
-
-    def __init__(
-        self,
-        path: str | PathLike[str] | None = None,
-        *,
-        backend: str = "auto",
-        device: str = "auto",
-        threads: int | None = None,
-        precision: str = "auto",
-        max_batch: int = 32,
-    ) -> None:
-        self._model = model = LoadedModel(
-            path, backend=backend, device=device, threads=threads, precision=precision, max_batch=max_batch
-        )
-        self._max_batch = max_batch
-        self.card, self.artifact, self.notes = model.card, model.artifact_id, model.notes
-        self.backend, self.device, self.precision = model.backend, model.device, model.precision
+class Classifier(LoadedModel):
+    """A checkpoint, an ONNX file or an engine that has passed its card's self-test. Safe to share between threads."""
 
     def classify(self, image: ImageSource, top_k: int = 5, *, min_score: float = 0.0) -> Predictions:
         """The best classes first, leaving out those that score below `min_score`."""
         _check_limits(top_k, min_score)
-        return self._model.predictions(self._model.run(self._pixels(image)[None]), top_k, min_score)[0]
+        return self.predictions(self.run(self._pixels(image)[None]), top_k, min_score)[0]
 
     def classify_many(
         self, images: Iterable[ImageSource], top_k: int = 5, *, min_score: float = 0.0
     ) -> list[Predictions]:
         """What `classify` gives for each image, decoded in parallel and run in batches."""
         _check_limits(top_k, min_score)
-        return [row for outputs in self._run_all(images) for row in self._model.predictions(outputs, top_k, min_score)]
+        return [row for outputs in self._run_all(images) for row in self.predictions(outputs, top_k, min_score)]
 
     def embed(self, images: Iterable[ImageSource]) -> NDArray[np.float32]:
         """float32 [images, width]: the features that the model's last layer classifies."""
-        if not self._model.has_embeddings:
-            raise BplatError(
-                f"this file of {self.card.name} has no embeddings: export its checkpoint again, "
-                "or if it was imported, its last layer is not a linear one"
-            )
+        self.require("embeddings")
         batches = list(self._run_all(images))
         if not batches:  # only the model knows the width
-            batches = [self._model.run(np.zeros((1, self.card.size, self.card.size, 3), np.uint8))[:0]]
+            batches = [self.run(np.zeros((1, self.card.size, self.card.size, 3), np.uint8))[:0]]
         embeddings = Outputs.join(batches).embeddings
         assert embeddings is not None
         return embeddings
@@ -84,29 +59,25 @@ class Classifier:
         query: tuple[float, float] | None = None,
     ) -> Maps | Evidence:
         """What `bplat explain` draws. `label` is for the evidence, and `layer`, `head` and `query` for the maps."""
-        check_view(view, label=label, layer=layer, head=head, query=query)
+        if view not in VIEW_OF_OPTION.values():
+            raise BplatError(f"the view must be maps or evidence, not {view!r}")
+        for name, value in {"label": label, "layer": layer, "head": head, "query": query}.items():
+            if value is not None and VIEW_OF_OPTION[name] != view:
+                raise BplatError(f"a {name} goes with the view {VIEW_OF_OPTION[name]}, not with {view}")
         upright, card = self._upright(image), self.card
         pixels, box = fit(upright, card.geometry), field_of_view(*upright.size, card.geometry)
-        if view == "evidence":
-            return find_evidence(self._model, pixels, box, label, self._max_batch)[1]
-        return Explainer(self._model).explain(pixels, box, query or (0.5, 0.5), layer, head or 0)[1]
+        if view == "maps":
+            return read_maps(self.run_with_routing(pixels[None]), box, query or (0.5, 0.5), layer, head or 0)
+        occlusion = Occlusion(pixels, box, card, label)
+        batches = batched(occlusion, self.max_batch)
+        return occlusion.evidence([row for batch in batches for row in self.logits(np.stack(batch))])
 
     def logits(self, images: Pixels) -> Logits:
         """uint8 RGB [batch, size, size, 3] to float32 [batch, classes]."""
         size, images = self.card.size, np.ascontiguousarray(images)
         if images.dtype != np.uint8 or images.shape[1:] != (size, size, 3):
             raise BplatError(f"expected uint8 [batch, {size}, {size}, 3], not {images.dtype} {list(images.shape)}")
-        return self._model.logits(images) if len(images) else np.zeros((0, len(self.card.classes)), np.float32)
-
-    def close(self) -> None:
-        """Give back the model's memory now, instead of when the last reference to it goes."""
-        self._model.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        return self.run(images).logits if len(images) else np.zeros((0, len(self.card.classes)), np.float32)
 
     def __repr__(self) -> str:
         return f"<Classifier {self.card.name}: {self.backend} on {self.device}, {self.precision}>"
@@ -121,7 +92,7 @@ class Classifier:
                 raise type(error)(f"{name}: {error}") from error
 
         decoded = map_ahead(decode, enumerate([images] if _is_one_image(images) else images))
-        return (self._model.run(np.stack(batch)) for batch in batched(decoded, self._max_batch))
+        return (self.run(np.stack(batch)) for batch in batched(decoded, self.max_batch))
 
     def _pixels(self, image: ImageSource) -> Pixels:
         return fit(self._upright(image), self.card.geometry)

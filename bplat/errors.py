@@ -17,6 +17,14 @@ class ImageTooLargeError(ImageError):
     """An image whose header is past a limit."""
 
 
+class QueryError(BplatError):
+    """A class, layer, head or position that the model does not have."""
+
+
+class LackingError(BplatError):
+    """The model has no clusters or no embeddings, or this kind of file does not give them."""
+
+
 class UnavailableError(BplatError):
     """A backend, device or optional package that does not work on this machine."""
 

@@ -1,13 +1,19 @@
-"""What this process may use of the machine it runs on."""
+"""What this process may use of the machine, and work spread over its cores."""
 
 import ctypes
 import math
 import os
 import platform
 import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
-from bplat.errors import BplatError
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -33,8 +39,20 @@ def processor_name() -> str:
     return found[1] if found else platform.processor() or platform.machine()
 
 
-def parse_device(device: str) -> str:
-    """`auto`, `cpu` or `cuda:N`, from what a user may type."""
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
-        raise BplatError(f"unknown device {device!r}: use auto, cpu, cuda or cuda:N")
-    return "cuda:0" if device == "cuda" else device
+def map_ahead(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """Like `Executor.map`, in order, but it never runs more than a few dozen items ahead of the reader."""
+    threads = min(usable_cores(), 16)
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque[Future[list[R]]] = deque()
+        for chunk in batched(items, 8):
+            pending.append(pool.submit(list, map(function, chunk)))
+            if len(pending) > 2 * threads:
+                yield from pending.popleft().result()
+        while pending:
+            yield from pending.popleft().result()
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while batch := list(islice(iterator, size)):
+        yield batch

@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from torch import nn
 
+from bplat.benchmark import race
 from bplat.card import Card, Precision
 from bplat.data.options import DataOptions
 from bplat.data.samples import Dataset
@@ -19,14 +20,14 @@ from bplat.export.gate.images import for_parity, for_reduced_precision
 from bplat.export.gate.parity import ParityGate
 from bplat.export.weights import find_weights, load_tested
 from bplat.files import ONNX, check_output, write_atomically
-from bplat.machine import parse_device, usable_cores
+from bplat.machine import usable_cores
 from bplat.progress import warn
 from bplat.runtime.artifact import Artifact, read_artifact
 from bplat.runtime.backend import Backend, BackendOptions
 from bplat.runtime.choice import candidates, open_unchecked
+from bplat.runtime.gpu import parse_device
 from bplat.runtime.onnxruntime.cpu import CpuSession
 from bplat.runtime.torch_backend import torch_threads
-from bplat.timing import race
 
 IMAGES = 256
 UNTRAINED_IMAGES = 32  # such weights only show that the path works

@@ -8,7 +8,7 @@ from bplat.export.layers import Activation
 from bplat.export.static_network import static_graph
 from bplat.progress import track
 from bplat.runtime.backend import Pixels
-from bplat.runtime.graph_outputs import add_outputs
+from bplat.runtime.onnx_file import add_outputs
 from bplat.runtime.onnxruntime.session import open_session
 
 

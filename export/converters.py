@@ -19,7 +19,7 @@ from onnxruntime.transformers.onnx_model import OnnxModel
 from bplat.errors import BplatError
 from bplat.progress import track
 from bplat.runtime.backend import Pixels
-from bplat.runtime.graph_outputs import add_outputs
+from bplat.runtime.onnx_file import add_outputs
 from bplat.runtime.onnxruntime.rewrite import Rewrite
 from bplat.runtime.onnxruntime.session import open_session
 

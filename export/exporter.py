@@ -13,8 +13,7 @@ from bplat.export.static_network import has_static_graph, static_graph
 from bplat.export.traced import EMBEDDING, traced_graph
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import Pixels
-from bplat.runtime.graph_outputs import served_graph
-from bplat.runtime.onnx_file import shape_of
+from bplat.runtime.onnx_file import served_graph, shape_of
 
 
 def to_graph(

@@ -3,7 +3,7 @@
 if __name__ == "__main__":
     try:
         from bplat.cli import run_script
-        from bplat.cli.engine import engine
+        from bplat.cli.export import engine
     except ModuleNotFoundError:
         raise SystemExit("error: bplat is not installed here: in its checkout, run pip install '.[tensorrt]'") from None
     run_script(engine)

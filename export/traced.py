@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from bplat.card import Card
 from bplat.errors import BplatError, first_line
 from bplat.export.graph import OPSET
-from bplat.images.drawn import drawn_images
+from bplat.images.bundled import drawn_images
 from bplat.model.checkpoint import has_branches
 from bplat.model.pixels import PixelModel
 

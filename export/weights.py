@@ -12,12 +12,12 @@ from bplat.card import Card
 from bplat.data.samples import Dataset
 from bplat.errors import BplatError
 from bplat.families import family_of
-from bplat.model.checkpoint import build_model, load_checkpoint, seal, serialise
+from bplat.images.bundled import bundled_crops
+from bplat.model.checkpoint import build_model, load_checkpoint, seal
 from bplat.model.config import VARIANTS
 from bplat.model.pixels import PixelModel
-from bplat.photos import bundled_crops
 from bplat.progress import note, short_list, warn
-from bplat.runtime.artifact import Artifact, read_artifact
+from bplat.runtime.artifact import read_artifact
 from bplat.runtime.eager import EagerReference
 
 BUNDLED_SIZE = 32
@@ -104,8 +104,3 @@ def untrained(name: str, size: int, **arguments: Any) -> tuple[nn.Module, Card]:
                 module.momentum = 1.0
         PixelModel(model, card)(torch.from_numpy(bundled_crops(8, size)))
     return model.eval(), seal(model, card)
-
-
-def as_artifact(model: nn.Module, card: Card) -> Artifact:
-    """A checkpoint in memory."""
-    return Artifact(Path(f"{card.name}.safetensors"), "checkpoint", card, serialise(model, card))

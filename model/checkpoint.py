@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from bplat.card import CARD_KEY, IMPORT_IT, Card, SelfTest, safetensors_metadata
 from bplat.errors import BplatError, first_line
 from bplat.files import write_atomically
-from bplat.images.drawn import drawn_images
+from bplat.images.bundled import drawn_images
 from bplat.model.config import Config
 from bplat.model.pixels import PixelModel
 from bplat.progress import warn

@@ -24,7 +24,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from bplat.card import Card
 from bplat.errors import BplatError, first_line
-from bplat.model.checkpoint import build_model, has_branches
+from bplat.model.checkpoint import build_model, has_branches, seal
 from bplat.progress import note, short_list, warn
 
 DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"  # Apache 2.0
@@ -106,13 +106,14 @@ def load_pretrained(source: Source, card: Card, **overrides: object) -> nn.Modul
         raise BplatError(f"cannot read the weights of {source.architecture}: {first_line(error)}") from error
 
 
-def pretrained_backbone(classes: list[str]) -> tuple[nn.Module, Card]:
+def pretrained_backbone() -> tuple[nn.Module, Card]:
     """The default backbone, in eval mode. Its classifier is untrained, so only its embeddings mean anything."""
     source = find_source(DEFAULT_BACKBONE)
     mean, std = list(source.config.mean), list(source.config.std)
     arguments = {"img_size": BACKBONE_SIZE}
-    card = Card("backbone", source.architecture, arguments, BACKBONE_SIZE, "squash", mean, std, classes, False)
-    return load_pretrained(source, card).eval(), card
+    card = Card(DEFAULT_BACKBONE, source.architecture, arguments, BACKBONE_SIZE, "squash", mean, std, ["0", "1"], False)
+    model = load_pretrained(source, card).eval()
+    return model, seal(model, card)
 
 
 def _for_rgb(source: Source, name: str) -> Source:

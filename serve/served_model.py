@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from bplat.card import Card
-from bplat.explain.maps import Explainer
 from bplat.images.fit import Box, field_of_view, fit
 from bplat.runtime.backend import Logits, Outputs, Pixels
 from bplat.runtime.loaded import LoadedModel
@@ -45,8 +44,8 @@ class ServedModel:
         self.loaded, self.card, self.name = loaded, loaded.card, name
         self.metrics = ModelMetrics(metrics, name, self.card.classes)
         self.input = Target(self.card.geometry.needed_side, partial(_to_input, self.card), self.metrics.decode)
-        self.explainer, self.explain_thread = Explainer(loaded), Threads(1)
-        self.identity: dict[str, Any] = {"model": name, "version": self.card.version, "artifact": loaded.artifact_id}
+        self.explain_thread = Threads(1)
+        self.identity: dict[str, Any] = {"model": name, "version": self.card.version, "artifact": loaded.artifact}
         if not self.card.trained:
             self.identity["trained"] = False
         self._holders = 1  # the service, until a reload, and each request that is using it

@@ -126,6 +126,6 @@ class Service:
         model = ServedModel(loaded, source.name or loaded.card.name, settings.max_batch, self.limits, self.metrics)
         if self._log_notes:
             for note in loaded.notes:
-                log(note, model=model.name, artifact=loaded.artifact_id)
+                log(note, model=model.name, artifact=loaded.artifact)
         release_freed_memory()
         return model

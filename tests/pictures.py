@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from bplat.images.drawn import drawn_images
+from bplat.images.bundled import drawn_images
 
 ROOT = Path(__file__).parents[1]
 CAT = ROOT / "export/photos/chelsea.jpg"

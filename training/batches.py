@@ -16,7 +16,7 @@ from timm.data.distributed_sampler import RepeatAugSampler
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from bplat.images.decode import as_seen, open_image
+from bplat.images.decode import decode
 from bplat.machine import usable_cores
 from bplat.training import augment
 from bplat.training.processes import Processes
@@ -142,4 +142,4 @@ class _Decoded(Dataset[Tensor]):
         reseed(*key, 2)
         size = self.split.card.geometry.needed_side
         files = (self.split.samples[index].read() for index in indices.tolist())
-        return torch.stack([self.transform(as_seen(open_image(data, size), size)) for data in files])
+        return torch.stack([self.transform(decode(data, size)) for data in files])

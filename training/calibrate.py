@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from bplat.card import Card, Familiarity
-from bplat.familiarity import Detector, fit_familiarity
-from bplat.images.drawn import drawn_images
+from bplat.evaluation.confidence import fit_temperature
+from bplat.images.bundled import bundled_crops, drawn_images
 from bplat.model.pixels import PixelModel
-from bplat.photos import bundled_crops
 from bplat.progress import note, track
-from bplat.temperature import fit_temperature
+from bplat.runtime.familiarity import Detector, fit_familiarity
 from bplat.training.setup.splits import Split, Splits
 
 FEWEST_HELD_OUT = 10

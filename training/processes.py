@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bplat.runtime.torch_device import torch_device
+from bplat.runtime.torch_backend import torch_device
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bplat.data.holdout import folds
-from bplat.temperature import fit_temperature
+from bplat.evaluation.confidence import fit_temperature
 
 FOLDS = 10
 LEAST_SHRINKAGE = 0.1  # of the mean variance, added to each; a set with fewer images for its width gets more

@@ -8,18 +8,20 @@ from os import PathLike
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from bplat.audit.features import open_network
 from bplat.audit.labels import Separation, judge_labels
 from bplat.data.duplicates import duplicate_groups, joined
 from bplat.data.inspection import inspected
+from bplat.data.loading import load
 from bplat.data.names import ordered
 from bplat.data.samples import Dataset, Sample
-from bplat.errors import ImageError
-from bplat.images.decode import header_of, open_image
-from bplat.parallel import map_ahead
-from bplat.progress import short_list, warn
+from bplat.errors import BplatError, ImageError
+from bplat.images.decode import open_image
+from bplat.images.header import header_of
+from bplat.machine import batched, map_ahead
+from bplat.progress import note, short_list, warn
+from bplat.runtime.backend import Outputs
+from bplat.runtime.loaded import LoadedModel
 
 
 @dataclass(frozen=True)
@@ -120,18 +122,22 @@ class Audit:
 def audit_dataset(
     listed: Dataset, model: str | PathLike[str] | None = None, *, device: str = "auto", threads: int | None = None
 ) -> Audit:
-    thumbnails: list[NDArray[np.uint8]] = []
-    with open_network(model, device, threads) as network:
-        dataset = inspected(listed, thumbnails.append)
+    with _open_network(model, device, threads) as network:
+        dataset, images = inspected(listed)
         for line in dataset.warnings[len(listed.warnings) :]:
             warn(line)
         samples = dataset.samples
-        features = network.features(samples)
+        batches = batched(load(samples, network.card.geometry, "computing features"), network.max_batch)
+        features = Outputs.join(
+            [network.run(np.stack([item.pixels for item in batch])) for batch in batches]
+        ).embeddings
+    if features is None or len(features) != len(samples):
+        raise BplatError("some images changed while they were being read: run the audit again")
     classes = ordered(sample.label for sample in samples)
     indices = {name: index for index, name in enumerate(classes)}
     labels = np.array([indices[sample.label] for sample in samples])
 
-    copies = duplicate_groups(np.stack(thumbnails))
+    copies = duplicate_groups(np.stack([image.thumbnail for image in images]))
     verdicts = judge_labels(features, labels, joined(copies, [sample.group for sample in samples]))
     doubted = np.flatnonzero(verdicts.scores > 0.5).tolist()
     suspects = [Suspect(i, classes[verdicts.rivals[i]], float(verdicts.scores[i])) for i in doubted]
@@ -139,13 +145,26 @@ def audit_dataset(
         dataset=dataset,
         samples=samples,
         classes=classes,
-        network=network.name,
+        network=network.card.name,
         suspects=sorted(suspects, key=lambda suspect: -suspect.score),
         unjudged=[samples[i] for i in np.flatnonzero(np.isnan(verdicts.scores))],
         separation=verdicts.separation,
         shuffled_suspects=verdicts.shuffled_suspects,
         duplicates=_duplicates(samples, copies.tolist(), set(doubted)),
     )
+
+
+def _open_network(model: str | PathLike[str] | None, device: str, threads: int | None) -> LoadedModel:
+    """The model whose embeddings are compared. With None it is the pretrained backbone, which needs torch."""
+    if model is None:
+        from bplat.model.hub import pretrained_backbone
+        from bplat.runtime.eager import as_artifact
+
+        return LoadedModel(as_artifact(*pretrained_backbone()), device=device, threads=threads, precision="fp32")
+    network = LoadedModel.for_command(model, device=device, threads=threads)
+    network.require("embeddings")
+    note("a model's features agree with the labels that it trained on, so it misses wrong labels among those")
+    return network
 
 
 def _duplicates(samples: list[Sample], groups: list[int], doubted_rows: set[int]) -> list[Duplicates]:

@@ -5,13 +5,13 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from bplat import __version__
-from bplat.cli import audit, bench, classify, data, engine, evaluate, explain, export, importing, serve, train
-from bplat.cli.help import Command, Group
+from bplat.cli import bench, classify, data, evaluate, explain, export, importing, serve, train
 from bplat.errors import BplatError
 from bplat.progress import printable
 
@@ -25,16 +25,33 @@ EXTRA_OF = {
 }
 INSTALL_LINE = re.compile(r"run pip install '\.\[([a-z-]+)\]'")  # as every error about a missing extra has it
 
+
+class _PlainSwitches:
+    def get_params(self, ctx: Any) -> list[Any]:
+        """Typer's help would show a switch as `--json <bool>`, though it takes no value."""
+        parameters = super().get_params(ctx)  # type: ignore[misc]
+        for parameter in parameters:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""
+        return parameters
+
+
+class Command(_PlainSwitches, TyperCommand): ...
+
+
+class Group(_PlainSwitches, TyperGroup): ...
+
+
 app = typer.Typer(cls=Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command(cls=Command, context_settings={"auto_envvar_prefix": "BPLAT"})(serve.serve)
 app.command(cls=Command)(classify.classify)
 app.command(cls=Command)(data.data)
-app.command(cls=Command)(audit.audit)
+app.command(cls=Command)(data.audit)
 app.command(cls=Command)(train.train)
 app.command("import", cls=Command)(importing.import_)
 app.command("eval", cls=Command)(evaluate.evaluate)
 app.command(cls=Command)(export.export)
-app.command(cls=Command)(engine.engine)
+app.command(cls=Command)(export.engine)
 app.command(cls=Command)(export.parity)
 app.command(cls=Command)(explain.explain)
 app.command(cls=Command)(bench.bench)

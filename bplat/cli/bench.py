@@ -35,8 +35,9 @@ def bench(
     from importlib.util import find_spec
 
     from bplat import benchmark
-    from bplat.machine import parse_device, usable_cores
+    from bplat.machine import usable_cores
     from bplat.runtime.artifact import read_artifact
+    from bplat.runtime.gpu import parse_device
 
     if sum(map(bool, (variant, arch, model or checkpoint))) > 1:
         raise BplatError("pass just one of --variant, --arch and a model's files")
@@ -70,10 +71,11 @@ def _untrained(name: str, size: int | None, patch: int | None, on_gpu: bool) -> 
     """A checkpoint of random weights, and its graphs in fp32 and in the precision that suits the device."""
     from bplat.export.api import gate_for
     from bplat.export.exporter import to_graph
-    from bplat.export.weights import BUNDLED_SIZE, as_artifact, untrained
+    from bplat.export.weights import BUNDLED_SIZE, untrained
+    from bplat.images.bundled import bundled_crops
     from bplat.model.hub import BACKBONE_SIZE, find_source, is_default_backbone
-    from bplat.photos import bundled_crops
     from bplat.progress import note
+    from bplat.runtime.eager import as_artifact
 
     source = find_source(name)
     usual_size = BACKBONE_SIZE if is_default_backbone(source.architecture) else source.config.input_size[-1]

@@ -25,17 +25,15 @@ def classify(
     """Classify images. A bad file gets an error row, the rest go on, and the exit status is then 1."""
     from bplat.cli.rows import STANDARD_INPUT, classify_files, files_under, writer
     from bplat.progress import console, track
-    from bplat.runtime.loaded import load_model
+    from bplat.runtime.loaded import LoadedModel
 
     # Standard input can be read only once, and may never end, so its files are not counted first.
     total = None if STANDARD_INPUT in paths else sum(1 for _ in files_under(paths))
     if total == 0:
         raise BplatError(f"no images under {', '.join(map(str, paths))}")
-    loaded, done, failures = load_model(model, backend, device, threads), 0, 0
+    loaded, done, failures = LoadedModel.for_command(model, backend, device=device, threads=threads), 0, 0
     write = writer(format, min(top_k, len(loaded.card.classes)))
-    answers = classify_files(
-        lambda images: loaded.predictions(loaded.run(images), top_k, min_score), loaded.card, files_under(paths)
-    )
+    answers = classify_files(loaded, files_under(paths), top_k, min_score)
     # Rows on the same terminal are their own progress.
     for file, answer in track(answers, "classifying", total, hidden=console.is_terminal and sys.stdout.isatty()):
         write(file, answer)

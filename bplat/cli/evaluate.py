@@ -3,26 +3,15 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from bplat.cli.options import (
-    DATA_HELP,
-    Backend,
-    Device,
-    Exclude,
-    Group,
-    Json,
-    LabelColumn,
-    Layout,
-    Model,
-    PathColumn,
-    Threads,
-)
+from bplat.cli.options import DATA_HELP, Backend, Device, Json, Model, Threads, keywords, reads_data
 from bplat.errors import BplatError
 
 
+@reads_data
 def evaluate(
     data: Annotated[str, Option(help=DATA_HELP)],
     model: Model = None,
@@ -41,24 +30,19 @@ def evaluate(
     fail_if_worse: Annotated[
         bool, Option("--fail-if-worse", help="Exit with 1 if the model is clearly worse than --baseline.")
     ] = False,
-    label_column: LabelColumn = None,
-    path_column: PathColumn = None,
-    exclude: Exclude = None,
-    layout: Layout = None,
-    group: Group = None,
     as_json: Json = False,
     backend: Backend = "auto",
     device: Device = "auto",
     threads: Threads = None,
+    **data_options: Any,
 ) -> None:
     """Score a checkpoint, an ONNX file or an engine on labelled images."""
-    flags = dict(locals())  # each but --json is a keyword of the function
-    del flags["as_json"]
+    flags = keywords(locals())
 
-    from bplat import evaluation
+    from bplat.evaluation.run import evaluate as run
     from bplat.evaluation.text import as_text
 
-    result = evaluation.evaluate(**flags)
+    result = run(**flags)
     keys = {key: value for key, value in asdict(result).items() if value or key not in ("baseline", "positive")}
     print(json.dumps(keys) if as_json else as_text(result))
     if result.failures:

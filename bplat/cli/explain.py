@@ -6,9 +6,8 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from bplat.cli.options import Backend, Model
+from bplat.files import FIGURE, check_output, write_atomically
 from bplat.progress import printable
-
-SHOWN = 384  # px; about the side at which the image is drawn
 
 
 def explain(
@@ -35,36 +34,22 @@ def explain(
     ] = None,
 ) -> None:
     """Draw which parts of an image support a class, or a position's cluster and attention."""
-    from bplat.explain import check_view
-    from bplat.explain.evidence import find_evidence
-    from bplat.explain.figure import draw, draw_evidence
-    from bplat.explain.maps import Explainer, parse_query
-    from bplat.files import FIGURE, check_output, write_atomically
-    from bplat.images.decode import as_seen, open_image
-    from bplat.images.fit import field_of_view, to_input
-    from bplat.runtime.backend import Logits
-    from bplat.runtime.loaded import load_model
-    from bplat.runtime.predictions import top_predictions
+    from bplat.classifier import Classifier
+    from bplat.explain.figure import PANEL_WIDTH, draw_evidence, draw_maps
+    from bplat.explain.maps import Maps, parse_query
+    from bplat.images.decode import decode
 
-    def title_of(logits: Logits) -> str:
-        (best,) = top_predictions(logits, card, 1)
-        return printable(f"{image.name}: {best.label} {best.score:.0%}")
-
-    check_view(view, label=label, layer=layer, head=head, query=query)
     check_output(out, FIGURE, image)
-    point, data = parse_query("0.5,0.5" if query is None else query), image.read_bytes()
-    upright = as_seen(open_image(data, SHOWN), SHOWN)
-    with load_model(model, backend, device or ("auto" if view == "evidence" else "cpu")) as loaded:
-        card = loaded.card
-        pixels, box = to_input(data, card.geometry), field_of_view(*upright.size, card.geometry)
-        if view == "evidence":
-            logits, evidence = find_evidence(loaded, pixels, box, label)
-            title, outcome = title_of(logits), printable(f"drew the evidence for {evidence.label} in")
-            figure = draw_evidence(upright, evidence, title)
-        else:
-            outputs, maps = Explainer(loaded).explain(pixels, box, point, layer, head or 0)
-            title = title_of(outputs.logits[0])
-            outcome = "drew its maps in" if maps.picked_by else "no cluster picked that position: see"
-            figure = draw(upright, maps, title)
+    point, data = None if query is None else parse_query(query), image.read_bytes()
+    upright = decode(data, PANEL_WIDTH)
+    with Classifier.for_command(model, backend, device=device or ("cpu" if view == "maps" else "auto")) as classifier:
+        found = classifier.explain(data, view=view, label=label, layer=layer, head=head, query=point)
+        (best,) = classifier.classify(data, top_k=1)
+    title = printable(f"{image.name}: {best.label} {best.score:.0%}")
+    if isinstance(found, Maps):
+        figure = draw_maps(upright, found, title)
+        outcome = "drew its maps in" if found.picked_by else "no cluster picked that position: see"
+    else:
+        figure, outcome = draw_evidence(upright, found, title), printable(f"drew the evidence for {found.label} in")
     write_atomically(out, figure)
     print(f"{title}; {outcome} {out}")

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from bplat.card import Interpolation, Precision, Resize
-from bplat.cli.options import Exclude, Json, LabelColumn, Layout, PathColumn, Threads
+from bplat.cli.options import Json, Threads, keywords, reads_data
 
 SOURCE_HELP = "A file of weights, an ONNX file, or a timm or transformers model: a folder, or OWNER/NAME on the hub."
 CLASSES_HELP = "One name a line, in the order of the outputs, or the word imagenet."
@@ -15,6 +15,7 @@ CROP_HELP = "The share of the shorter side that a crop keeps, such as 0.875 or 2
 OUT_HELP = "FILE.onnx, or for a network that timm builds, FILE.safetensors."
 
 
+@reads_data
 def import_(
     source: Annotated[str, Argument(help=SOURCE_HELP)],
     out: Annotated[Path, Option(help=OUT_HELP)],
@@ -32,15 +33,10 @@ def import_(
     precision: Annotated[Precision, Option(help="fp16 is for GPUs, and int8 for CPUs.")] = "fp32",
     as_json: Json = False,
     threads: Threads = None,
-    label_column: LabelColumn = None,
-    path_column: PathColumn = None,
-    exclude: Exclude = None,
-    layout: Layout = None,
+    **data_options: Any,
 ) -> None:
     """Give a classifier that was trained elsewhere a model card, if it then answers as it did."""
-    flags = dict(locals())  # each is a keyword of the function
-    del flags["as_json"]
-    flags["set"] = set or ()
+    flags = keywords(locals()) | {"set": set or ()}
 
     from bplat.importing.api import import_model
 

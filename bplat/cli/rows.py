@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bplat.card import Card
 from bplat.data.files import image_files
+from bplat.data.tables.spreadsheet import to_cell
 from bplat.errors import BplatError, ImageError
 from bplat.images.fit import to_input
-from bplat.parallel import batched, map_ahead
+from bplat.machine import batched, map_ahead
 from bplat.progress import printable
+from bplat.runtime.loaded import LoadedModel
 from bplat.runtime.predictions import Predictions
-from bplat.spreadsheet import to_cell
 
 STANDARD_INPUT = Path("-")
 
@@ -39,22 +39,22 @@ def _lines_of_input() -> Iterator[str]:
 
 
 def classify_files(
-    classify: Callable[[NDArray[np.uint8]], Iterable[Predictions]], card: Card, files: Iterable[str]
+    model: LoadedModel, files: Iterable[str], top_k: int, min_score: float
 ) -> Iterator[tuple[str, Predictions | str]]:
     """Each file in order, with its answer or the reason that it has none."""
 
     def read(file: str) -> tuple[str, NDArray[np.uint8] | str]:
         try:
             with open(file, "rb") as stream:  # noqa: PTH123 - pathlib interns every name that it sees
-                return file, to_input(stream.read(), card.geometry)
+                return file, to_input(stream.read(), model.card.geometry)
         except ImageError as error:
             return file, str(error)
         except OSError as error:
             return file, error.strerror or "cannot be read"
 
-    for batch in batched(map_ahead(read, files), 32):
+    for batch in batched(map_ahead(read, files), model.max_batch):
         images = [image for _, image in batch if not isinstance(image, str)]
-        rows = iter(classify(np.stack(images)) if images else ())
+        rows = iter(model.predictions(model.run(np.stack(images)), top_k, min_score) if images else ())
         for file, image in batch:
             yield file, image if isinstance(image, str) else next(rows)
 

@@ -4,12 +4,12 @@ import json
 import os
 import shlex
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
 from bplat.card import Resize
-from bplat.cli.options import DATA_HELP, Device, Exclude, Group, Json, LabelColumn, Layout, PathColumn, Threads, Variant
+from bplat.cli.options import DATA_HELP, Device, Json, Threads, Variant, keywords, reads_data
 from bplat.data.options import DataOptions
 
 PRETRAINED_HELP = "Start from downloaded weights: a ViT's for --variant t, s or b, --arch's, or else DINOv2-small's."
@@ -22,6 +22,7 @@ SET_HELP = (
 )
 
 
+@reads_data
 def train(
     data: Annotated[str, Option(help=DATA_HELP)],
     out: Annotated[Path | None, Option(help="The run's folder.", show_default="runs/MODEL")] = None,
@@ -35,11 +36,6 @@ def train(
     init: Annotated[Path | None, Option(help="Fine-tune this checkpoint.")] = None,
     teacher: Annotated[Path | None, Option(help="Learn from this checkpoint, which has the same classes.")] = None,
     unlabelled: Annotated[Path | None, Option(help="More images, for a teacher or a parent to label.")] = None,
-    label_column: LabelColumn = None,
-    path_column: PathColumn = None,
-    exclude: Exclude = None,
-    layout: Layout = None,
-    group: Group = None,
     epochs: Annotated[int | None, Option(min=1, show_default="the recipe's")] = None,
     img_size: Annotated[int | None, Option(min=4, max=4096, show_default="from the data")] = None,
     resize: Annotated[Resize | None, Option(help="How an image is made square.", show_default="squash")] = None,
@@ -50,18 +46,17 @@ def train(
     no_color: Annotated[bool, Option("--no-color", help="Never change an image's colours.")] = False,
     no_mix: Annotated[bool, Option("--no-mix", help="Never blend two images.")] = False,
     config: Annotated[Path | None, Option(help="A TOML file of recipe settings.")] = None,
-    settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help=SET_HELP)] = None,
+    set: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help=SET_HELP)] = None,
     seed: Annotated[int | None, Option(min=0, show_default="0")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on with the unfinished run in --out.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out.")] = False,
     as_json: Json = False,
     device: Device = "auto",
     threads: Threads = None,
+    **data_options: Any,
 ) -> None:
     """Train a classifier and leave OUT/model.safetensors."""
-    flags = dict(locals())  # each but --json is a keyword of the function
-    flags["set"] = flags.pop("settings") or []
-    del flags["as_json"]
+    flags = keywords(locals()) | {"set": set or ()}
 
     from bplat.runtime.artifact import read_artifact
     from bplat.training import api

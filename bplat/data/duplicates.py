@@ -15,7 +15,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from bplat.data.samples import digest
-from bplat.parallel import batched, map_ahead
+from bplat.machine import batched, map_ahead
 from bplat.progress import track
 
 THUMBNAIL_SIZE = 32

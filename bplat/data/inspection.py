@@ -4,13 +4,10 @@ import glob
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
-
-import numpy as np
-from numpy.typing import NDArray
 
 from bplat.data.loading import THUMBNAIL, Identity, load
 from bplat.data.names import ordered
@@ -22,15 +19,13 @@ NEARLY_ALL = 0.9
 FEWEST_MASKS = 3
 
 
-def inspected(dataset: Dataset, on_thumbnail: Callable[[NDArray[np.uint8]], None] = lambda _: None) -> Dataset:
+def inspected(dataset: Dataset) -> tuple[Dataset, list[Identity]]:
     """Decode every image once, split by split. The result skips the unreadable, and warns of the others' pixels."""
     unreadable: list[Sample] = []
     listed = [sample for samples in dataset.splits.values() for sample in samples]
     images = [item.identity for item in load(listed, THUMBNAIL, "reading images", unreadable)]
     if not images:
         raise BplatError(f"none of the images in {dataset.name} can be read: {skip_warnings(unreadable)[0]}")
-    for image in images:
-        on_thumbnail(image.thumbnail)
     rows = [*(image.sample for image in images), *(row for row in dataset.rows if row.skipped), *unreadable]
 
     warnings = [*dataset.warnings, *skip_warnings(unreadable), *pixel_warnings(images), *_leaks(images)]
@@ -38,7 +33,7 @@ def inspected(dataset: Dataset, on_thumbnail: Callable[[NDArray[np.uint8]], None
         warnings.append(DataWarning("classes", f"no training image of {short_list(lost)} can be read"))
     if len(dataset.classes) == 1:
         warnings.append(DataWarning("classes", f"there is one class, {dataset.classes[0]}: a classifier needs two"))
-    return replace(dataset, rows=rows, warnings=warnings)
+    return replace(dataset, rows=rows, warnings=warnings), images
 
 
 def pixel_warnings(images: Sequence[Identity]) -> Iterator[DataWarning]:

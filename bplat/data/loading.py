@@ -12,10 +12,10 @@ from bplat.card import Geometry
 from bplat.data.duplicates import THUMBNAIL_SIZE, duplicate_groups, joined
 from bplat.data.samples import Sample, digest
 from bplat.errors import ImageError, ImageTooLargeError, UnsupportedImageError
+from bplat.images.colour import is_deep
 from bplat.images.decode import as_seen, open_image
-from bplat.images.depth import is_deep
 from bplat.images.fit import fit
-from bplat.parallel import map_ahead
+from bplat.machine import map_ahead
 from bplat.progress import track, warn
 
 THUMBNAIL = Geometry(THUMBNAIL_SIZE)

@@ -13,8 +13,9 @@ from itertools import product
 from bplat.card import Card
 from bplat.data.samples import Dataset, Sample, digest, fingerprint
 from bplat.errors import ImageError
-from bplat.images.decode import as_seen, header_of, open_image
-from bplat.parallel import map_ahead
+from bplat.images.decode import as_seen, open_image
+from bplat.images.header import header_of
+from bplat.machine import map_ahead
 from bplat.progress import warn
 
 OLD_CHUNK_LIMIT = 2**20  # of a PNG's text or profile

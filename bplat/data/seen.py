@@ -12,7 +12,7 @@ from bplat.data.loading import Identity
 from bplat.data.released import presumed_training_files
 from bplat.data.samples import Dataset, Sample, digest
 from bplat.errors import BplatError
-from bplat.parallel import map_ahead
+from bplat.machine import map_ahead
 
 PREFIX_BYTES = 5  # of each digest; against a million of them, one stranger in a million is taken for a known image
 PARTIAL = "partial:"

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Z = 1.959964  # 95% of a normal distribution lies within this many standard deviations of its mean
 
@@ -57,7 +57,7 @@ def with_interval(share: float | None, bounds: Interval | None, digits: int = 1)
 
 def effective_size(groups: Indices, weights: NDArray[np.float64] | None = None) -> float:
     """Kish's: how many independent images these are worth. For groups of one size, it is the number of groups."""
-    totals = np.bincount(groups, weights).astype(np.float64)
+    totals = np.bincount(numbered(groups), weights).astype(np.float64)
     return float(totals.sum() ** 2 / np.square(totals).sum())
 
 
@@ -69,21 +69,18 @@ def share_of(hits: NDArray[np.bool_], groups: Indices) -> tuple[float | None, In
     return share, interval(share * size, size)
 
 
-def numbered(groups: Sequence[str] | Sequence[int]) -> Indices:
+def numbered(groups: ArrayLike) -> Indices:
     return np.unique(groups, return_inverse=True)[1]
 
 
 def score_predictions(labels: Indices, predicted: Indices, groups: Indices, classes: Sequence[str]) -> Scores:
     right = labels == predicted
     top1, size = float(right.mean()), effective_size(groups)
-    recalls = _shares_by_class(labels, right, groups, len(classes))
-    precisions = _shares_by_class(predicted, right, groups, len(classes))
-    rows = [
-        ClassScore(name, images, answers, precision, recall, precision_interval, recall_interval)
-        for name, (images, recall, recall_interval), (answers, precision, precision_interval) in zip(
-            classes, recalls, precisions, strict=True
-        )
-    ]
+    rows, by_label, by_answer = [], _by_class(labels, len(classes)), _by_class(predicted, len(classes))
+    for name, own, answered in zip(classes, by_label, by_answer, strict=True):
+        recall, recall_interval = share_of(right[own], groups[own])
+        precision, precision_interval = share_of(right[answered], groups[answered])
+        rows.append(ClassScore(name, len(own), len(answered), precision, recall, precision_interval, recall_interval))
     balanced, balanced_interval = _balanced(labels, right, groups)
     return Scores(
         top1=top1,
@@ -97,23 +94,9 @@ def score_predictions(labels: Indices, predicted: Indices, groups: Indices, clas
     )
 
 
-def _shares_by_class(
-    found: Indices, right: NDArray[np.bool_], groups: Indices, classes: int
-) -> list[tuple[int, float | None, Interval | None]]:
-    """For each class: how often it is `found`, the share of those that are right, and its interval."""
-    images, hits = np.bincount(found, minlength=classes), np.bincount(found, right, classes)
-    shares, sizes = hits / images.clip(1), _effective_sizes(found, groups, classes)
-    return [
-        (count, share, interval(share * size, size)) if count else (0, None, None)
-        for count, share, size in zip(images.tolist(), shares.tolist(), sizes.tolist(), strict=True)
-    ]
-
-
-def _effective_sizes(labels: Indices, groups: Indices, classes: int) -> NDArray[np.float64]:
-    """The `effective_size` of each class's images."""
-    pairs, counts = np.unique(groups * classes + labels, return_counts=True)
-    squares = np.bincount(pairs % classes, np.square(counts), classes)
-    return np.bincount(labels, minlength=classes) ** 2 / squares.clip(1)
+def _by_class(found: Indices, classes: int) -> list[Indices]:
+    """For each class, the places at which it is `found`."""
+    return np.split(np.argsort(found, kind="stable"), np.bincount(found, minlength=classes).cumsum()[:-1])
 
 
 def _balanced(labels: Indices, right: NDArray[np.bool_], groups: Indices) -> tuple[float, Interval]:
@@ -125,7 +108,7 @@ def _balanced(labels: Indices, right: NDArray[np.bool_], groups: Indices) -> tup
     recalls = np.bincount(labels, right) / images
     mean = float(recalls.mean())
     size = effective_size(groups, 1 / images[labels])
-    class_sizes = _effective_sizes(labels, groups, len(images))
+    class_sizes = np.array([effective_size(groups[own]) for own in _by_class(labels, len(images))])
     if variance := float((recalls * (1 - recalls) / class_sizes).sum()) / len(images) ** 2:
         size = min(size, mean * (1 - mean) / variance)
     return mean, interval(mean * size, size)

@@ -18,14 +18,13 @@ from bplat.data.seen import ImageRecord, for_scoring, trained_on
 from bplat.data.sources import open_dataset
 from bplat.errors import BplatError
 from bplat.evaluation.accuracy import numbered
-from bplat.evaluation.answers import Answer, answer_for, write_mistakes
-from bplat.evaluation.comparison import compare
+from bplat.evaluation.answers import Answer, answer_for, compare, write_mistakes
 from bplat.evaluation.confidence import alarms_for
 from bplat.evaluation.summary import Evaluation, WholeSplit, summarise
 from bplat.files import MISTAKES, check_output
-from bplat.parallel import batched
+from bplat.machine import batched
 from bplat.progress import note, short_list, warn
-from bplat.runtime.loaded import LoadedModel, load_model
+from bplat.runtime.loaded import LoadedModel
 
 SPLITS = ("auto", "test", "val", "train", "all")
 BATCH = 32
@@ -65,9 +64,9 @@ def evaluate(
     if mistakes is not None:
         check_output(Path(mistakes), MISTAKES, *dataset.tables)
     with (
-        load_model(model, backend, device, threads) as loaded,
+        LoadedModel.for_command(model, backend, device=device, threads=threads) as loaded,
         # `backend` is for the model under test: the baseline may be another kind of file.
-        nullcontext() if baseline is None else load_model(baseline, "auto", device, threads) as old,
+        nullcontext() if baseline is None else LoadedModel.for_command(baseline, device=device, threads=threads) as old,
     ):
         card, cards = loaded.card, [each.card for each in (loaded, old) if each]
         chosen = for_scoring(dataset, card, split, old.card if old else None)
@@ -148,7 +147,7 @@ def _answers(
     """Each batch's logits are dropped at once, so memory does not grow with images times classes."""
     card, answers, images = model.card, [], []
     for batch in batched(load(samples, card.geometry, "scoring"), BATCH):
-        logits = model.logits(np.stack([item.pixels for item in batch]))
+        logits = model.run(np.stack([item.pixels for item in batch])).logits
         answers += [answer_for(item.sample, row, card, positive) for item, row in zip(batch, logits, strict=True)]
         images += [item.identity for item in batch]
     if not answers:

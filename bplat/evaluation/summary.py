@@ -7,8 +7,7 @@ import numpy as np
 
 from bplat.card import Card
 from bplat.evaluation.accuracy import Scores, numbered, score_predictions
-from bplat.evaluation.answers import Answer, ConfusedPair, most_confused
-from bplat.evaluation.comparison import Comparison
+from bplat.evaluation.answers import Answer, Comparison, ConfusedPair, most_confused
 from bplat.evaluation.confidence import CutOff, Kept, Positive, calibration_error, cut_offs, kept_at_min_scores
 
 

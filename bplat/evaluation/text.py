@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.cells import cell_len
 
 from bplat.evaluation.accuracy import with_interval
-from bplat.evaluation.comparison import Comparison
+from bplat.evaluation.answers import Comparison
 from bplat.evaluation.confidence import RULE, TO_PROVE, Positive
 from bplat.evaluation.summary import Evaluation
 from bplat.progress import printable

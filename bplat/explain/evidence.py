@@ -13,14 +13,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image, ImageStat
 
 from bplat.card import Card
-from bplat.explain.maps import QueryError
+from bplat.errors import QueryError
 from bplat.images.fit import Box
-from bplat.parallel import batched
+from bplat.progress import short_list
 from bplat.runtime.backend import Logits, Pixels
-from bplat.runtime.loaded import LoadedModel
 
 GRID, COARSEST_GRID = 8, 2  # cells a side
-MAX_LISTED = 20  # classes, in an error
 
 
 @dataclass(frozen=True)
@@ -40,8 +38,7 @@ class Occlusion:
 
     def __init__(self, pixels: Pixels, view: Box, card: Card, label: str | None = None, grid: int = GRID) -> None:
         if label is not None and label not in card.classes:
-            listed = ", ".join(card.classes[:MAX_LISTED]) + (", ..." if len(card.classes) > MAX_LISTED else "")
-            raise QueryError(f"there is no class {label!r}: the classes are {listed}")
+            raise QueryError(f"there is no class {label!r}: the classes are {short_list(card.classes)}")
         self._pixels, self._view, self._card, self._label = pixels, view, card, label
         self._grid = grid
         left, top, right, bottom = view
@@ -84,15 +81,6 @@ class Occlusion:
         values = np.where(self._in_image, of_four_corners, 0.0)
         score = round(float(np.exp(-np.logaddexp(0, -margins[0]))), 6)
         return Evidence(self._card.classes[index], score, self._grid, self._view, values.round(4).ravel().tolist())
-
-
-def find_evidence(
-    model: LoadedModel, pixels: Pixels, view: Box, label: str | None = None, batch_size: int = 16
-) -> tuple[Logits, Evidence]:
-    """The uncovered image's logits, and the map."""
-    occlusion = Occlusion(pixels, view, model.card, label)
-    logits = [row for batch in batched(occlusion, batch_size) for row in model.logits(np.stack(batch))]
-    return logits[0], occlusion.evidence(logits)
 
 
 def _edges(size: int, extent: float, grid: int) -> list[int]:

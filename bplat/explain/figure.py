@@ -26,7 +26,7 @@ EVIDENCE_LEGEND = "The brighter a part, the more the class's log-odds change whe
 Light = NDArray[np.float64]  # how brightly each cell is shown, row by row, from 0 to 1
 
 
-def draw(image: Image.Image, maps: Maps, title: str) -> bytes:
+def draw_maps(image: Image.Image, maps: Maps, title: str) -> bytes:
     """The paper's Figure 4, as a PNG file: the query position, its cluster, and its attention."""
     panels = [(caption, _lit(image, maps.view, light, maps.token)) for caption, light in _panels(maps)]
     return _figure(title, panels, MAPS_LEGEND)

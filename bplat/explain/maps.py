@@ -5,14 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bplat.errors import BplatError
+from bplat.errors import QueryError
 from bplat.images.fit import Box
-from bplat.runtime.backend import Outputs, Pixels
-from bplat.runtime.loaded import LoadedModel
-
-
-class QueryError(BplatError):
-    """A layer, head or position that the model does not have."""
+from bplat.runtime.backend import Outputs
 
 
 @dataclass(frozen=True)
@@ -45,30 +40,24 @@ def parse_query(text: str) -> tuple[float, float]:
     return x, y
 
 
-class Explainer:
-    def __init__(self, model: LoadedModel) -> None:
-        self._model = model
+def read_maps(routed: Outputs, view: Box, point: tuple[float, float], layer: int | None, head: int) -> Maps:
+    """`routed` is what `run_with_routing` gave for one image."""
+    assert routed.picks is not None and routed.attention is not None
+    _, layers, _, heads, clusters, size = routed.picks.shape
+    layer = math.ceil(0.75 * layers) - 1 if layer is None else layer
+    for name, value, count in (("layer", layer, layers), ("head", head, heads)):
+        if not 0 <= value < count:
+            raise QueryError(f"the {name} must be from 0 to {count - 1}, not {value}")
+    grid = math.isqrt(clusters * size)
+    token = _token_at(point, view, grid)
 
-    def explain(
-        self, pixels: Pixels, view: Box, point: tuple[float, float], layer: int | None, head: int
-    ) -> tuple[Outputs, Maps]:
-        routing = self._model.routing(pixels[None])
-        layers, (_, _, heads, clusters, size) = len(routing.picks), routing.picks[0].shape
-        layer = math.ceil(0.75 * layers) - 1 if layer is None else layer
-        for name, value, count in (("layer", layer, layers), ("head", head, heads)):
-            if not 0 <= value < count:
-                raise QueryError(f"the {name} must be from 0 to {count - 1}, not {value}")
-        grid = math.isqrt(clusters * size)
-        token = _token_at(point, view, grid)
-
-        queries, keys = routing.picks[layer][0, :, head]
-        picked_by, places = np.nonzero(queries == token)
-        attention = np.zeros(grid**2)
-        for cluster, place in zip(picked_by, places, strict=True):
-            attention[keys[cluster]] += routing.attention[layer][0, head, cluster, place] / len(picked_by)
-        members = [Cluster(sorted(q), sorted(k)) for q, k in zip(queries.tolist(), keys.tolist(), strict=True)]
-        maps = Maps(layer, layers, head, heads, grid, view, token, members, picked_by.tolist(), attention.tolist())
-        return routing.outputs, maps
+    queries, keys = routed.picks[0, layer, :, head]
+    picked_by, places = np.nonzero(queries == token)
+    attention = np.zeros(grid**2)
+    for cluster, place in zip(picked_by, places, strict=True):
+        attention[keys[cluster]] += routed.attention[0, layer, head, cluster, place] / np.float32(len(picked_by))
+    members = [Cluster(sorted(q), sorted(k)) for q, k in zip(queries.tolist(), keys.tolist(), strict=True)]
+    return Maps(layer, layers, head, heads, grid, view, token, members, picked_by.tolist(), attention.tolist())
 
 
 def _token_at(point: tuple[float, float], view: Box, grid: int) -> int:

@@ -6,10 +6,9 @@ import io
 from PIL import Image
 
 
-def jpeg_uri(image: Image.Image, quality: int = 90) -> str:
-    file = io.BytesIO()
-    image.save(file, "JPEG", quality=quality)
-    return data_uri(file.getvalue(), "image/jpeg")
+def image_uri(image: Image.Image, form: str = "JPEG", quality: int = 90) -> str:
+    image.save(file := io.BytesIO(), form, quality=quality)
+    return data_uri(file.getvalue(), f"image/{form.lower()}")
 
 
 def data_uri(content: bytes, media_type: str) -> str:

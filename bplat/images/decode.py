@@ -6,14 +6,19 @@ from typing import Any
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from bplat.errors import BplatError, ImageError, ImageTooLargeError
-from bplat.images import gif, jpeg, netpbm, png, tiff
-from bplat.images.colour import in_srgb, on_white
-from bplat.images.depth import eight_bit
-from bplat.images.formats import accepted_formats, decoding_error, raise_if_system_error, unopened_error
-from bplat.images.header import Header, header_of
-from bplat.images.memory import memory_needed
-
-__all__ = ["MAX_PIXELS", "as_seen", "header_of", "memory_needed", "open_image"]
+from bplat.images.colour import eight_bit, in_srgb, on_white
+from bplat.images.formats import (
+    accepted_formats,
+    decoding_error,
+    gif,
+    jpeg,
+    netpbm,
+    png,
+    raise_if_system_error,
+    tiff,
+    unopened_error,
+)
+from bplat.images.header import Header
 
 MAX_PIXELS = 120_000_000
 MAX_SIDE = 65_535  # as in JPEG. The time and memory that resizing takes grow with the sides, whatever the area.
@@ -72,6 +77,11 @@ def as_seen(image: Image.Image, size: int) -> Image.Image:
         raise
     except Exception as error:
         raise decoding_error(error) from error
+
+
+def decode(data: bytes, size: int) -> Image.Image:
+    """Both steps, for a caller that need not look at the header."""
+    return as_seen(open_image(data, size), size)
 
 
 def _load(image: Any) -> Image.Image:

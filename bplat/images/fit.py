@@ -1,23 +1,32 @@
 """The one road from bytes to a model's input. Training, evaluation, parity, calibration and serving all take it."""
 
+import ctypes
 import math
+from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from bplat.card import Geometry
-from bplat.images.decode import as_seen, open_image
-from bplat.images.resize import Box, resized
+from bplat.card import Geometry, Interpolation
+from bplat.images.decode import decode
 
 PADDING = (124, 116, 104)  # the mean colour, which normalises to zero
 LONGEST_SHAPE = 4  # one side over the other; resizing all of a longer image could take any amount of memory
 
+Box = tuple[float, float, float, float]
 
-def to_input(source: bytes | Image.Image, geometry: Geometry) -> NDArray[np.uint8]:
+_address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def to_input(data: bytes, geometry: Geometry) -> NDArray[np.uint8]:
     """uint8 [size, size, 3]."""
-    image = open_image(source, geometry.needed_side) if isinstance(source, bytes) else source
-    return fit(as_seen(image, geometry.needed_side), geometry)
+    return fit(decode(data, geometry.needed_side), geometry)
 
 
 def fit(image: Image.Image, geometry: Geometry) -> NDArray[np.uint8]:
@@ -61,3 +70,34 @@ def _whole_pixel_crop(width: int, height: int, geometry: Geometry) -> tuple[int,
         columns, rows = (int(shorter * side / min(width, height)) for side in (width, height))
     whole = round if geometry.rounding == "nearest" else math.floor
     return columns, rows, whole((columns - size) / 2), whole((rows - size) / 2)
+
+
+def resized(image: Image.Image, width: int, height: int, box: Box, interpolation: Interpolation) -> NDArray[np.uint8]:
+    """The part of an RGB image within `box`, as uint8 [height, width, 3].
+
+    bicubic.c gives Pillow's pixels about three times as fast, where pip could compile it.
+    """
+    old_width, old_height = image.size
+    # The kernel narrows first, as Pillow does unless the height shrinks by over twice as much as the width.
+    narrows_first = old_width > width and old_height - height <= 2 * (old_width - width)
+    if (library := kernel()) and narrows_first and image.mode == "RGB" and interpolation == "bicubic":
+        with suppress(ValueError):  # Pillow holds a very large image in pieces, which it cannot lend
+            _, lent = image.__arrow_c_array__()
+            source, pixels = _address_in(lent, b"arrow_array"), np.empty((height, width, 3), np.uint8)
+            target = ctypes.byref(ctypes.c_char.from_buffer(pixels))  # type: ignore[arg-type]
+            if not library.resize(source, old_width, old_height, *box, target, width, height):
+                raise MemoryError
+            return pixels
+    return np.asarray(image.resize((width, height), Image.Resampling[interpolation.upper()], box))
+
+
+@cache
+def kernel() -> ctypes.CDLL | None:
+    """None if it was not built, or this CPU cannot run it."""
+    built = find_spec("bplat.images.bicubic")
+    if not built:
+        return None
+    library = ctypes.CDLL(built.origin)
+    buffer: list[Any] = [ctypes.c_void_p, ctypes.c_int, ctypes.c_int]  # its pixels, width and height
+    library.resize.argtypes = [*buffer, *[ctypes.c_float] * 4, *buffer]
+    return library if library.runs_here() else None

@@ -2,7 +2,7 @@
 
 from PIL import Image
 
-from bplat.images import tiff
+from bplat.images.formats import tiff
 from bplat.images.header import Scans, header_of
 
 PIXEL_BYTES = 4  # as Pillow holds RGB

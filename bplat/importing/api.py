@@ -14,7 +14,7 @@ from bplat.card import Card, Interpolation, Precision, Resize
 from bplat.data.options import DataOptions
 from bplat.data.sources import open_dataset
 from bplat.errors import BplatError, first_line
-from bplat.evaluation import evaluate
+from bplat.evaluation.run import evaluate
 from bplat.export.api import export_checked
 from bplat.export.gate.checks import Report
 from bplat.files import IMPORTED, ONNX, check_output, replacing

@@ -16,7 +16,7 @@ from bplat.errors import BplatError, first_line
 from bplat.export.gate.structure import FORBIDDEN
 from bplat.export.graph import OPSET, Graph
 from bplat.export.traced import fold_shapes
-from bplat.images.drawn import drawn_images
+from bplat.images.bundled import drawn_images
 from bplat.importing.preprocessing import Inputs
 from bplat.progress import note
 from bplat.runtime.onnx_file import shape_of

@@ -10,11 +10,11 @@ from PIL import Image
 
 from bplat.errors import BplatError
 from bplat.export.gate.checks import Report, at_least, at_most
+from bplat.images.bundled import FOLDER
 from bplat.images.fit import to_input
 from bplat.importing.conversion import Converted
 from bplat.importing.preprocessing import Preprocessing, run_pipeline
 from bplat.importing.sources import Source
-from bplat.photos import FOLDER
 from bplat.runtime.backend import Logits
 
 PHOTOGRAPHS = 50

@@ -8,9 +8,9 @@ import jinja2
 
 from bplat.data.samples import Sample
 from bplat.errors import ImageError
-from bplat.images.data_uri import jpeg_uri
-from bplat.images.decode import as_seen, open_image
-from bplat.parallel import map_ahead
+from bplat.images.data_uri import image_uri
+from bplat.images.decode import decode
+from bplat.machine import map_ahead
 from bplat.progress import printable
 
 
@@ -36,8 +36,8 @@ def thumbnails(samples: Sequence[Sample], size: int = 512) -> dict[Sample, str]:
 
 def _thumbnail(size: int, sample: Sample) -> str:
     try:
-        image = as_seen(open_image(sample.read(), size), size)
+        image = decode(sample.read(), size)
     except (ImageError, OSError):  # it has gone since it was read, and its name is shown instead
         return "data:,"
     image.thumbnail((size, size))
-    return jpeg_uri(image, quality=80)
+    return image_uri(image, quality=80)

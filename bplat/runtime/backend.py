@@ -12,23 +12,31 @@ from bplat.errors import UnavailableError
 
 Pixels = NDArray[np.uint8]
 Logits = NDArray[np.float32]
+Picks = NDArray[np.int64]  # [batch, layers, 2 (queries, keys), H, K, w]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Outputs:
+    """What a model gives for a batch. The routing is there only where it was asked for, and the model has clusters.
+
+    Each layer has H cluster heads, and each head K clusters of w tokens, out of N.
+    """
+
     logits: Logits  # [batch, classes]
     embeddings: NDArray[np.float32] | None = None  # [batch, width]; None if the file's card names none
+    picks: Picks | None = None
+    attention: NDArray[np.float32] | None = None  # [batch, layers, H, K, w, w]
+    scores: NDArray[np.float32] | None = None  # [batch, layers, 2, H, K, N]: what the picks are chosen by
 
     def __getitem__(self, rows: slice | NDArray[np.int64]) -> "Outputs":
-        return Outputs(self.logits[rows], None if self.embeddings is None else self.embeddings[rows])
+        return Outputs(**{name: array[rows] for name, array in vars(self).items() if array is not None})
 
     @staticmethod
     def join(batches: Sequence["Outputs"]) -> "Outputs":
         if len(batches) == 1:
             return batches[0]
-        embeddings = [batch.embeddings for batch in batches if batch.embeddings is not None]
-        logits = np.concatenate([batch.logits for batch in batches])
-        return Outputs(logits, np.concatenate(embeddings) if embeddings else None)
+        names = [name for name, array in vars(batches[0]).items() if array is not None]
+        return Outputs(**{name: np.concatenate([getattr(batch, name) for batch in batches]) for name in names})
 
 
 class Backend(Protocol):

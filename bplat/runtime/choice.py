@@ -1,10 +1,10 @@
 """Which backend runs an artifact, and why."""
 
 import copy
-import importlib
 from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
+from pkgutil import resolve_name
 
 from bplat.errors import BplatError, NoGpuError, UnavailableError, first_line
 from bplat.runtime.artifact import Artifact
@@ -12,27 +12,25 @@ from bplat.runtime.backend import Backend, BackendOptions, OptimisationError
 from bplat.runtime.onnxruntime import kernels
 from bplat.runtime.selftest import SelfTestError, run_self_test
 
-MODULES = {
-    "tensorrt": "tensorrt.backend",
-    "onnxruntime": "onnxruntime.backend",
-    "openvino": "openvino_backend",
-    "torch": "torch_backend",
+# In order of preference: a backend, the kind of device that it runs on, and what opens it there.
+OPENERS = {
+    ("tensorrt", "cuda"): "tensorrt.backend:open_backend",
+    ("onnxruntime", "cuda"): "onnxruntime.cuda:CudaSession",
+    ("openvino", "cpu"): "openvino_backend:OpenVino",
+    ("onnxruntime", "cpu"): "onnxruntime.cpu:CpuSession",
+    ("torch", "cuda"): "torch_backend:open_backend",
+    ("torch", "cpu"): "torch_backend:open_backend",
 }
-# In order of preference: a backend, and the kind of device that it is tried on.
-CANDIDATES = {
-    "onnx": [("tensorrt", "cuda"), ("onnxruntime", "cuda"), ("openvino", "cpu"), ("onnxruntime", "cpu")],
-    "engine": [("tensorrt", "cuda")],
-    "checkpoint": [("torch", "cuda"), ("torch", "cpu")],
-}
+BACKENDS = {"onnx": ["tensorrt", "onnxruntime", "openvino"], "engine": ["tensorrt"], "checkpoint": ["torch"]}
 KINDS = {"onnx": "an ONNX file", "engine": "an engine", "checkpoint": "a checkpoint"}
 
 
 def candidates(artifact: Artifact, backend: str, device: str) -> list[tuple[str, str]]:
-    if backend not in ("auto", *MODULES):
-        raise BplatError(f"unknown backend {backend!r}: use auto, {', '.join(MODULES)}")
-    able = [(name, kind) for name, kind in CANDIDATES[artifact.kind] if backend in ("auto", name)]
+    if backend not in ("auto", *dict(OPENERS.keys())):
+        raise BplatError(f"unknown backend {backend!r}: use auto, {', '.join(dict(OPENERS.keys()))}")
+    able = [(name, kind) for name, kind in OPENERS if name in BACKENDS[artifact.kind] and backend in ("auto", name)]
     if not able:
-        runners = " or ".join(dict(CANDIDATES[artifact.kind]))
+        runners = " or ".join(BACKENDS[artifact.kind])
         raise BplatError(f"{artifact.path} is {KINDS[artifact.kind]}, which runs in {runners}, not in {backend}")
     if backend == "auto" and not find_spec("openvino"):
         able = [(name, kind) for name, kind in able if name != "openvino"]
@@ -40,13 +38,17 @@ def candidates(artifact: Artifact, backend: str, device: str) -> list[tuple[str,
         able.sort(key=lambda candidate: candidate[0] == "openvino")
     if device == "auto":
         return [(name, "cpu" if kind == "cpu" else "cuda:0") for name, kind in able]
-    # With no match, the backend itself says why it cannot use this device.
-    return [(name, device) for name, kind in able if device.startswith(kind)] or [(able[0][0], device)]
+    if found := [(name, device) for name, kind in able if device.startswith(kind)]:
+        return found
+    if device == "cpu":
+        raise UnavailableError("TensorRT needs a GPU: pass --device cuda, or serve the ONNX file in another --backend")
+    raise UnavailableError("OpenVINO runs on the CPU only: pass --device cpu or another --backend")
 
 
 def open_unchecked(artifact: Artifact, name: str, options: BackendOptions) -> Backend:
     """Only for the parity gate, which runs the self-test itself and reports it."""
-    return importlib.import_module(f"bplat.runtime.{MODULES[name]}").open_backend(artifact, options)
+    opener = OPENERS[name, options.device.partition(":")[0]]
+    return resolve_name(f"bplat.runtime.{opener}")(artifact, options)
 
 
 def open_checked(artifact: Artifact, name: str, options: BackendOptions, notes: list[str]) -> Backend:
@@ -61,7 +63,7 @@ def open_checked(artifact: Artifact, name: str, options: BackendOptions, notes: 
     except SelfTestError as error:
         if not (name == "onnxruntime" and export and export.precision == "fp16"):
             raise
-        from bplat.runtime.widening import widened
+        from bplat.runtime.onnx_file import widened
 
         line = f"computing in fp32: {error}"  # on a GPU, that is still far quicker than a CPU
         backend = _self_tested(open_unchecked(widened(artifact), name, plain), artifact)

@@ -1,16 +1,24 @@
 """Whether a GPU is there, asked of the driver itself: ONNX Runtime lists CUDA even without one."""
 
 import ctypes
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from bplat.errors import NoGpuError, OutOfMemoryError, UnavailableError
+from bplat.errors import BplatError, NoGpuError, OutOfMemoryError, UnavailableError
 
 CURE = "check that nvidia-smi works (in Docker, pass --gpus all), or pass --device cpu"
 FIRST_DRIVER = {12: "r525", 13: "r580"}  # for each major version of CUDA
 CUDA_ERROR_OUT_OF_MEMORY, CUDA_ERROR_DEVICE_UNAVAILABLE, CUDA_ERROR_NO_DEVICE = 2, 46, 100
 COMPUTE_CAPABILITY = (75, 76)  # the attributes for its major and minor number
+
+
+def parse_device(device: str) -> str:
+    """`auto`, `cpu` or `cuda:N`, from what a user may type."""
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
+        raise BplatError(f"unknown device {device!r}: use auto, cpu, cuda or cuda:N")
+    return "cuda:0" if device == "cuda" else device
 
 
 def gpu_index(device: str) -> int:

@@ -6,22 +6,22 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from threading import Lock
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from bplat import pretrained
-from bplat.errors import BplatError
-from bplat.familiarity import Detector
+from bplat.errors import BplatError, LackingError
 from bplat.families import family_of
-from bplat.machine import parse_device, release_freed_memory, usable_cores
+from bplat.machine import release_freed_memory, usable_cores
 from bplat.progress import note
 from bplat.runtime.artifact import Artifact, read_artifact
-from bplat.runtime.backend import Backend, BackendOptions, Logits, Outputs, Pixels
+from bplat.runtime.backend import Backend, BackendOptions, Outputs, Pixels
 from bplat.runtime.choice import choose_backend, open_checked
+from bplat.runtime.familiarity import Detector
+from bplat.runtime.gpu import parse_device
 from bplat.runtime.onnxruntime import kernels
 from bplat.runtime.predictions import Predictions, top_predictions
-from bplat.runtime.routing import Routing, open_routing
 
 ALL_CORES_FROM = 0.004  # seconds per image on one core; below it, waking other cores costs more than they save
 NO_KERNELS = "running without the faster CPU kernels: they need x86-64 Linux, AVX2, and gcc when installing"
@@ -31,13 +31,16 @@ INT8_ON_A_GPU = "int8 is for CPUs and fp16 for GPUs, where int8's attention runs
 class LoadedModel:
     """A checkpoint, an ONNX file or an engine in a backend that has passed the card's self-test.
 
+    `path` defaults to the bundled model. `precision` applies to a checkpoint: on CUDA, "auto" is compiled fp16 and
+    "fp32" is plain eager. A GPU backend prepares for batches up to `max_batch`, and cuts larger ones up.
+
     With `concurrent`, it prepares for `concurrency` batches at once. On a CPU that is one batch on each core, which
     gives the most throughput, while a large model still uses every core for a batch that runs alone.
     """
 
     def __init__(
         self,
-        source: str | PathLike[str] | Artifact | None = None,
+        path: str | PathLike[str] | Artifact | None = None,
         *,
         backend: str = "auto",
         device: str = "auto",
@@ -50,14 +53,13 @@ class LoadedModel:
             raise BplatError("threads and max_batch must be at least 1")
         if precision not in ("auto", "fp32", "fp16"):
             raise BplatError(f"unknown precision {precision!r}: use auto, fp32 or fp16")
-        artifact = _read(source, backend)
+        bundled = pretrained.CHECKPOINT if backend == "torch" else pretrained.GRAPH
+        artifact = path if isinstance(path, Artifact) else read_artifact(bundled if path is None else Path(path))
         self.card = card = artifact.card
         if card.export and precision not in ("auto", card.export.precision):
             raise BplatError(f"this graph is {card.export.precision}: export it with --precision {precision}")
-        self.artifact_id = artifact.id
-        self.has_clusters = artifact.kind != "engine" and family_of(card.architecture).has_clusters(card.arguments)
-        self.has_embeddings = card.export is None or card.export.embedding is not None
-        self._detector = Detector(card.familiarity) if card.familiarity and self.has_embeddings else None
+        self.artifact, self.max_batch, self.lacks = artifact.id, max_batch, _lacks(artifact)
+        self._detector = None if "unfamiliar" in self.lacks or not card.familiarity else Detector(card.familiarity)
 
         self.notes: list[str] = []  # what a user should be told at start-up
         self._threads = threads or usable_cores()
@@ -72,21 +74,32 @@ class LoadedModel:
         self.seconds_per_image = self._time_one_image(shared) if concurrent else 0.0  # the batcher's first guess
         if self.seconds_per_image < ALL_CORES_FROM:
             alone = shared
-        self.notes += self._description(bundled=source is None)
+        self.notes += self._description(bundled=path is None)
 
         self._backends: dict[bool, Backend] = {True: alone, False: shared}  # by whether the batch runs alone
-        self._artifact = artifact if self.has_clusters else None  # kept only to read the clusters from
-        self._read_routing: Callable[[Pixels], Routing] | None = None
+        self._file = None if "clusters" in self.lacks else artifact  # kept only to read the clusters from
+        self._read_routing: Callable[[Pixels], Outputs] | None = None
         self._routing_lock = Lock()
         release_freed_memory()
+
+    @classmethod
+    def for_command(cls, path: str | PathLike[str] | None, backend: str = "auto", **options: Any) -> Self:
+        """It prints the notes, and runs a checkpoint eagerly, since compiling would take longer."""
+        eager = backend == "torch" or (path is not None and Path(path).suffix == ".safetensors")
+        model = cls(path, backend=backend, precision="fp32" if eager else "auto", **options)
+        for line in model.notes:
+            note(line)
+        return model
 
     def run(self, images: Pixels, alone: bool = True) -> Outputs:
         """uint8 [batch, size, size, 3]. `alone` says that no other batch is running or waiting."""
         self._require_open()
         return self._backends[alone].run(images)
 
-    def logits(self, images: Pixels) -> Logits:
-        return self.run(images).logits
+    def require(self, ability: str) -> None:
+        """`ability` is a key of `lacks`."""
+        if ability in self.lacks:
+            raise LackingError(self.lacks[ability])
 
     def unfamiliar(self, outputs: Outputs) -> list[bool] | None:
         """For each image, whether it is unlike the training images. None if the card cannot tell."""
@@ -101,17 +114,18 @@ class LoadedModel:
             for row, logits in enumerate(outputs.logits)
         ]
 
-    def routing(self, images: Pixels) -> Routing:
-        """The clusters and attention, from a second session on the CPU that is opened at the first use."""
+    def run_with_routing(self, images: Pixels) -> Outputs:
+        """It runs in a second session on the CPU, which is opened at the first use, so that serving pays nothing."""
         self._require_open()
+        self.require("clusters")
         with self._routing_lock:
-            if self._read_routing is None:
-                self._read_routing = open_routing(self.card, self._artifact, self._threads)
+            assert self._file
+            self._read_routing = self._read_routing or _open_routing(self._file, self._threads)
             return self._read_routing(images)
 
     def close(self) -> None:
         """Give back the model's memory, on the GPU too. A batch that has begun still finishes."""
-        self._backends, self._artifact, self._read_routing = {}, None, None
+        self._backends, self._file, self._read_routing = {}, None, None
         release_freed_memory()
 
     def __enter__(self) -> Self:
@@ -139,21 +153,39 @@ class LoadedModel:
         if not card.trained:
             lines.append(f"WARNING: {card.name} is untrained, so its answers mean nothing")
         running = f"{self.backend} on {self.device}, {self.precision}"
-        return [*lines, f"{card.name} {card.version} (artifact {self.artifact_id}): {running}"]
+        return [*lines, f"{card.name} {card.version} (artifact {self.artifact}): {running}"]
 
 
-def load_model(
-    path: str | PathLike[str] | None, backend: str = "auto", device: str = "auto", threads: int | None = None
-) -> LoadedModel:
-    """For a command: it prints the notes, and runs a checkpoint eagerly, since compiling would take longer."""
-    eager = backend == "torch" or (path is not None and Path(path).suffix == ".safetensors")
-    model = LoadedModel(path, backend=backend, device=device, threads=threads, precision="fp32" if eager else "auto")
-    for line in model.notes:
-        note(line)
-    return model
+def _lacks(artifact: Artifact) -> dict[str, str]:
+    """Which of clusters, embeddings and the mark for unfamiliar images the model cannot give, and why."""
+    card, lacks = artifact.card, {}
+    if not family_of(card.architecture).has_clusters(card.arguments):
+        lacks["clusters"] = f"This {card.architecture} has no cluster heads, and only those form clusters."
+    elif artifact.kind == "engine":
+        lacks["clusters"] = "An engine does not expose its clusters. Use the ONNX file that it was built from."
+    if card.export and not card.export.embedding:
+        lacks["embeddings"] = lacks["unfamiliar"] = (
+            "This file gives no embeddings. Export it again, unless it was imported and its last layer is not linear."
+        )
+    if not card.familiarity and not card.training:
+        lacks["unfamiliar"] = "Only bplat train fits the check for unfamiliar images, and it did not train this model."
+    elif not card.familiarity:
+        lacks["unfamiliar"] = (
+            "Training gave this model no check for unfamiliar images. It leaves the check out if the validation set "
+            "is too small, or if the check misses most unrelated images, as is usual without --pretrained."
+        )
+    return lacks
 
 
-def _read(source: str | PathLike[str] | Artifact | None, backend: str) -> Artifact:
-    if source is None:
-        source = pretrained.CHECKPOINT if backend == "torch" else pretrained.GRAPH
-    return source if isinstance(source, Artifact) else read_artifact(Path(source))
+def _open_routing(artifact: Artifact, threads: int) -> Callable[[Pixels], Outputs]:
+    """Each kind of file needs libraries that the other can do without."""
+    if artifact.kind == "onnx":
+        from bplat.runtime.onnxruntime.cpu import CpuSession
+
+        plain = BackendOptions("cpu", threads, optimise=False)
+        return CpuSession(artifact, plain, with_attention=True).run_with_routing
+
+    from bplat.model.checkpoint import parse_checkpoint
+    from bplat.runtime.eager import EagerReference
+
+    return EagerReference(*parse_checkpoint(artifact.content, artifact.path)).run_with_routing

@@ -1,12 +1,20 @@
-"""Reading an ONNX file's card, and checking that the graph is the one that the card describes."""
+"""An ONNX file: its card, whether the graph is the one that the card describes, and its forms in memory.
 
+The file has one output. Other tensors that its card names become outputs as it loads.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
+from onnx import TensorProto, numpy_helper
 
 from bplat.card import CARD_KEY, Card
 from bplat.errors import BplatError
+from bplat.runtime.artifact import Artifact
 
 
 def read_card(content: bytes, path: Path) -> Card | None:
@@ -54,3 +62,38 @@ def shape_of(value: onnx.ValueInfoProto) -> list[int | None]:
 def _describe(value: onnx.ValueInfoProto) -> str:
     sizes = ", ".join("batch" if size is None else str(size) for size in shape_of(value))
     return f"{value.name}: {onnx.TensorProto.DataType.Name(value.type.tensor_type.elem_type)} [{sizes}]"
+
+
+def output_widths(card: Card) -> dict[str, int]:
+    """The float32 [batch, width] tensors that make up `Outputs`, in its order."""
+    embedding = card.export.embedding if card.export else None
+    return {"logits": len(card.classes)} | ({embedding.tensor: embedding.width} if embedding else {})
+
+
+def served_graph(artifact: Artifact) -> onnx.ModelProto:
+    """The graph with all of `output_widths` as outputs."""
+    model = onnx.load_from_string(artifact.content)
+    outputs = model.graph.output
+    batch = artifact.card.export and artifact.card.export.batch_size
+    for name, width in output_widths(artifact.card).items():
+        if all(output.name != name for output in outputs):
+            outputs.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [batch or "batch", width]))
+    return model
+
+
+def add_outputs(model: onnx.ModelProto, names: Iterable[str]) -> None:
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+
+
+def widened(fp16: Artifact) -> Artifact:
+    """The graph computed in fp32. Only its weights stay rounded."""
+    model = onnx.load_from_string(fp16.content)
+    attributes = [attribute for node in model.graph.node for attribute in node.attribute]
+    for tensor in (*model.graph.initializer, *(attribute.t for attribute in attributes)):
+        if tensor.data_type == TensorProto.FLOAT16:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
+    for attribute in attributes:
+        if attribute.name == "to" and attribute.i == TensorProto.FLOAT16:  # of a Cast
+            attribute.i = TensorProto.FLOAT
+    del model.graph.value_info[:]
+    return replace(fp16, content=model.SerializeToString())

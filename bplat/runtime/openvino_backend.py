@@ -10,15 +10,7 @@ from typing import Any
 from bplat.errors import UnavailableError, first_line
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import BackendOptions, Outputs, Pixels, in_buckets
-from bplat.runtime.graph_outputs import output_widths, served_graph
-
-
-def open_backend(artifact: Artifact, options: BackendOptions) -> "OpenVino":
-    if options.device not in ("auto", "cpu"):
-        raise UnavailableError("OpenVINO runs on the CPU only: pass --device cpu or another --backend")
-    if not find_spec("openvino"):
-        raise UnavailableError("OpenVINO is not installed: in bplat's checkout, run pip install '.[openvino]'")
-    return OpenVino(artifact, options)
+from bplat.runtime.onnx_file import output_widths, served_graph
 
 
 @cache
@@ -27,6 +19,8 @@ def _core() -> Any:
 
     Two that end out of order leave the thread a freed stack, and the next signal then crashes the process.
     """
+    if not find_spec("openvino"):
+        raise UnavailableError("OpenVINO is not installed: in bplat's checkout, run pip install '.[openvino]'")
     # Importing OpenVINO sends a usage event, unless its telemetry package cannot be imported.
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     import openvino

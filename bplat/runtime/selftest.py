@@ -7,8 +7,7 @@ import numpy as np
 
 from bplat.card import Card, PhotoTest, Precision, Tolerance
 from bplat.errors import BplatError, first_line
-from bplat.images.drawn import drawn_images
-from bplat.photos import lossless_crops
+from bplat.images.bundled import drawn_images, lossless_crops
 from bplat.runtime.backend import Backend, Outputs, Pixels
 from bplat.runtime.tolerance import Expectation, Reference, keeps_class, measures, spread
 
@@ -28,7 +27,7 @@ def make_self_test(reference: Reference, size: int, precision: Precision, seeds:
     """An engine's picks cannot be pinned, so it uses photographs, on which a fault stands furthest above the noise."""
     images = lossless_crops(seeds, size)
     answers = reference.run(images)
-    logits, embeddings = answers.outputs.logits, answers.outputs.embeddings
+    logits, embeddings = answers.logits, answers.embeddings
     tolerance = Expectation(reference, images, answers, precision).free
     return PhotoTest(list(seeds), logits.tolist(), None if embeddings is None else embeddings.tolist(), tolerance)
 

@@ -5,7 +5,6 @@ by about as much as the precision rounds. How far its answers then move is the m
 within a few times that. The noise never comes from the run under test, whose faults would widen their own bound.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, Protocol
@@ -14,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bplat.card import Precision, Tolerance
-from bplat.runtime.backend import Logits, Outputs, Pixels
+from bplat.runtime.backend import Logits, Outputs, Picks, Pixels
 
 Arithmetic = Precision | Literal["fp16 weights"]  # the last is an fp16 graph that is computed in fp32
 
@@ -28,37 +27,13 @@ WORST_OVER_MEDIAN = 3, 10  # the worst image's bound lies between these multiple
 # However noisy the model, no bound passes these shares of the logits' range, or of an embedding's length.
 WIDEST, WIDEST_FOR_FLOATS = 0.15, 0.05  # the first is for int8, and for picks that are free to move
 
-Picks = NDArray[np.int32]  # [images, layers, 2 (queries, keys), H, K, w], sorted, since a cluster is a set
-Rows = slice | NDArray[np.int64]
-
-
-@dataclass(frozen=True)
-class Answers:
-    """A model's outputs, with its routing if it has clusters and can show them."""
-
-    outputs: Outputs
-    picks: Picks | None = None
-    scores: NDArray[np.float32] | None = None  # [images, layers, 2, H, K, N]: what the picks are chosen by
-
-    def __getitem__(self, rows: Rows) -> "Answers":
-        picks = None if self.picks is None else self.picks[rows]
-        scores = None if self.scores is None else self.scores[rows]
-        return Answers(self.outputs[rows], picks, scores)
-
-    @staticmethod
-    def join(batches: Sequence["Answers"]) -> "Answers":
-        picks = [batch.picks for batch in batches if batch.picks is not None]
-        scores = [batch.scores for batch in batches if batch.scores is not None]
-        outputs = Outputs.join([batch.outputs for batch in batches])
-        return Answers(outputs, np.concatenate(picks) if picks else None, np.concatenate(scores) if scores else None)
-
 
 class Reference(Protocol):
     """A model that is trusted: eager PyTorch, or a graph."""
 
     name: str
 
-    def run(self, images: Pixels, picks: Picks | None = None) -> Answers:
+    def run(self, images: Pixels, picks: Picks | None = None) -> Outputs:
         """With `picks`, the routing is pinned: those are used in place of its own."""
 
     def jittered(self, deviation: float, seed: int) -> "Reference":
@@ -71,7 +46,7 @@ class Expectation:
 
     reference: Reference
     images: Pixels
-    answers: Answers
+    answers: Outputs
     arithmetic: Arithmetic
 
     @cached_property
@@ -96,10 +71,10 @@ class Expectation:
         return HEADROOM * float(abs(moved.scores - original.scores).reshape(len(moved.scores), -1).max(1).mean())
 
     @cached_property
-    def _pinned_trials(self) -> tuple[Answers, Answers]:
+    def _pinned_trials(self) -> tuple[Outputs, Outputs]:
         return self._trials(pin=True)
 
-    def _trials(self, pin: bool) -> tuple[Answers, Answers]:
+    def _trials(self, pin: bool) -> tuple[Outputs, Outputs]:
         """Jittered answers for images from all over the set, and the original ones."""
         count = TRIALS * IMAGES_A_TRIAL
         rows = (np.arange(count) * len(self.images) // count).reshape(IMAGES_A_TRIAL, TRIALS).T
@@ -109,12 +84,12 @@ class Expectation:
             )
             for seed, chosen in enumerate(rows)
         ]
-        return Answers.join(moved), self.answers[rows.ravel()]
+        return Outputs.join(moved), self.answers[rows.ravel()]
 
-    def _tolerance(self, trials: tuple[Answers, Answers], headroom: float, picks_move: bool) -> Tolerance:
-        outputs, (moved, original) = self.answers.outputs, trials
+    def _tolerance(self, trials: tuple[Outputs, Outputs], headroom: float, picks_move: bool) -> Tolerance:
+        outputs, (moved, original) = self.answers, trials
         scale = np.array([spread(outputs.logits), 1])
-        noise = distances(moved.outputs, original.outputs).mean(0)
+        noise = distances(moved, original).mean(0)
         noise = np.maximum(noise, JITTER[self.arithmetic] * scale)  # the outputs themselves are rounded too
         widest = WIDEST if picks_move or self.arithmetic == "int8" else WIDEST_FOR_FLOATS
         median = np.minimum(headroom * noise, widest * scale)

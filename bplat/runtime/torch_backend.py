@@ -13,7 +13,7 @@ from bplat.model.checkpoint import parse_checkpoint
 from bplat.model.pixels import PixelModel
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import BackendOptions, OptimisationError, Outputs, Pixels, buckets_up_to, in_buckets
-from bplat.runtime.torch_device import torch_device
+from bplat.runtime.gpu import parse_device, require_gpu
 
 CPU_BATCH = 12  # a larger batch is no faster per image
 
@@ -138,3 +138,23 @@ class Graphed:
                 return Outputs(*(output.cpu().numpy() for output in outputs))
         except RuntimeError as error:
             raise _device_error(self.device, error) from error
+
+
+def torch_device(device: str) -> torch.device:
+    """A user's `--device` as a torch device that works."""
+    device = parse_device(device)
+    if device == "auto":
+        return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    chosen = torch.device(device)
+    if chosen.type == "cuda":
+        if not torch.cuda.is_available():
+            require_gpu(chosen.index, int((torch.version.cuda or "0").partition(".")[0]))
+            if torch.version.cuda is None:
+                raise UnavailableError("this PyTorch has no CUDA: install a CUDA build, or pass --device cpu")
+            raise UnavailableError(
+                f"PyTorch sees no GPU: check that nvidia-smi shows a driver for CUDA {torch.version.cuda} "
+                "(in Docker, pass --gpus all), or pass --device cpu"
+            )
+        if chosen.index >= torch.cuda.device_count():
+            raise UnavailableError(f"there is no {device}: PyTorch sees {torch.cuda.device_count()} GPU(s)")
+    return chosen

@@ -8,9 +8,9 @@ from onnx import TensorProto, numpy_helper
 
 from bplat.machine import release_freed_memory
 from bplat.runtime.artifact import Artifact
-from bplat.runtime.backend import BackendOptions, Pixels
+from bplat.runtime.backend import BackendOptions, Outputs, Picks, Pixels
 from bplat.runtime.onnxruntime.cpu import CpuSession
-from bplat.runtime.tolerance import JITTER, Answers, Picks
+from bplat.runtime.tolerance import JITTER
 
 # Their constants are weights, or int8's steps. Other operators' may be places or exponents, which must stay exact.
 LAYERS = {"Conv", "Gemm", "MatMul", "LayerNormalization", "BatchNormalization", "DequantizeLinear"}
@@ -23,9 +23,9 @@ class GraphReference:
         self._graph, self._threads = graph, threads
         self._session = CpuSession(graph, BackendOptions("cpu", threads, max_batch=1))
 
-    def run(self, images: Pixels, picks: Picks | None = None) -> Answers:
+    def run(self, images: Pixels, picks: Picks | None = None) -> Outputs:
         assert picks is None, "it shows no picks, so it is never given any"
-        return Answers(self._session.run(images))
+        return self._session.run(images)
 
     def jittered(self, deviation: float, seed: int) -> "GraphReference":
         export = self._graph.card.export

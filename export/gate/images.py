@@ -11,8 +11,7 @@ from bplat.data.loading import load
 from bplat.data.samples import Dataset, Sample
 from bplat.data.seen import for_scoring, split_by_card
 from bplat.errors import BplatError
-from bplat.images.drawn import drawn_images
-from bplat.photos import bundled_crops
+from bplat.images.bundled import bundled_crops, drawn_images
 from bplat.runtime.backend import Pixels
 
 CALIBRATION_IMAGES = 256

@@ -5,15 +5,17 @@ reference, every image's answer must agree. That alone would pass a graph with w
 score as well as the weakest of the reference's own.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
 from bplat.card import Tolerance
 from bplat.export.gate.checks import Check, Report, at_most
 from bplat.progress import track
-from bplat.runtime.backend import Backend, Logits, Outputs, Pixels
+from bplat.runtime.backend import Backend, Logits, Outputs, Picks, Pixels
 from bplat.runtime.onnxruntime.cpu import CpuSession
-from bplat.runtime.tolerance import Answers, Expectation, Picks, measures
+from bplat.runtime.tolerance import Expectation, measures
 
 BATCH = 16
 
@@ -29,19 +31,20 @@ def check_levels(
     rows = np.arange(count) * len(expected.images) // count
     alone, together = rows[::4], np.setdiff1d(rows, rows[::4])
     runs = [(alone, 1), (together, BATCH)] if len(together) else [(alone, 1)]
-    found = Answers.join([answers_of(backend, expected.images[part], batch, with_picks=True) for part, batch in runs])
+    run = backend.run_with_routing if isinstance(backend, CpuSession) else backend.run
+    found = Outputs.join([in_batches(run, expected.images[part], name, batch) for part, batch in runs])
     found, own = found[np.argsort(np.concatenate([alone, together]))], expected.answers[rows]
 
     if free or found.picks is None:
-        report.checks += compare(name, found.outputs, own.outputs, expected.free, worst=own.picks is None)
+        report.checks += compare(name, found, own, expected.free, worst=own.picks is None)
     if found.picks is None or own.picks is None:
-        return found.outputs.logits
-    replayed = _replay(expected, rows, found.picks)
-    report.checks += compare(f"{name}, pinned", found.outputs, replayed.outputs, expected.pinned, worst=True)
+        return found.logits
+    replayed = _replay(expected, rows, np.sort(found.picks))  # a cluster is a set
+    report.checks += compare(f"{name}, pinned", found, replayed, expected.pinned, worst=True)
     report.checks.append(
         at_most(f"{name}, pinned: worst shortfall of a pick", _shortfall(replayed), expected.shortfall)
     )
-    return found.outputs.logits - (replayed.outputs.logits - own.outputs.logits)
+    return found.logits - (replayed.logits - own.logits)
 
 
 def compare(level: str, found: Outputs, expected: Outputs, tolerance: Tolerance, worst: bool) -> list[Check]:
@@ -53,32 +56,27 @@ def compare(level: str, found: Outputs, expected: Outputs, tolerance: Tolerance,
     ]
 
 
-def answers_of(backend: Backend, images: Pixels, batch: int = BATCH, with_picks: bool = False) -> Answers:
-    batches, starts = [], range(0, len(images), batch)
-    for start in track(starts, f"{backend.precision}, batch {batch}", len(starts), log=True):
-        if with_picks and isinstance(backend, CpuSession) and backend.gives_picks:
-            outputs, layers = backend.run_with_picks(images[start : start + batch])
-            batches.append(Answers(outputs, np.sort(np.stack(layers, 1).astype(np.int32))))
-        else:
-            batches.append(Answers(backend.run(images[start : start + batch])))
-    return Answers.join(batches)
+def in_batches(run: Callable[[Pixels], Outputs], images: Pixels, name: str, size: int = BATCH) -> Outputs:
+    batches = np.split(images, range(size, len(images), size))
+    return Outputs.join([run(batch) for batch in track(batches, f"{name}, batch {size}", len(batches), log=True)])
 
 
-def _replay(expected: Expectation, rows: NDArray[np.int64], picks: Picks) -> Answers:
+def _replay(expected: Expectation, rows: NDArray[np.int64], picks: Picks) -> Outputs:
     """The reference's answers under these picks. Only the images whose picks differ from its own are run again."""
     own = expected.answers[rows]
-    differs = (picks != own.picks).reshape(len(rows), -1).any(1)
+    assert own.picks is not None
+    differs = (picks != np.sort(own.picks)).reshape(len(rows), -1).any(1)
     if not differs.any():
         return own
     again = expected.reference.run(expected.images[rows[differs]], picks[differs])
-    return Answers.join([own, again])[np.where(differs, len(rows) + differs.cumsum() - 1, np.arange(len(rows)))]
+    return Outputs.join([own, again])[np.where(differs, len(rows) + differs.cumsum() - 1, np.arange(len(rows)))]
 
 
-def _shortfall(replayed: Answers) -> float:
+def _shortfall(replayed: Outputs) -> float:
     """How far the worst pick scores below the weakest that the reference would have made."""
     picks, scores = replayed.picks, replayed.scores
     assert picks is not None and scores is not None
-    if (np.diff(picks) == 0).any():  # a token picked twice
+    if (np.diff(np.sort(picks)) == 0).any():  # a token picked twice
         return np.inf
     weakest = np.sort(scores)[..., -picks.shape[-1]]
     return float((weakest - np.take_along_axis(scores, picks, -1).min(-1)).max())

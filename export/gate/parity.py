@@ -15,16 +15,16 @@ from bplat.export.gate.checks import Check, Report, at_most, none_of
 from bplat.export.gate.gpu_rounding import rounding_session
 from bplat.export.gate.graph_reference import GraphReference
 from bplat.export.gate.images import GateImages, flat_images
-from bplat.export.gate.levels import answers_of, check_levels, compare
+from bplat.export.gate.levels import check_levels, compare, in_batches
 from bplat.export.gate.structure import check_structure
 from bplat.families import family_of
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import Backend, BackendOptions, Logits, Pixels
 from bplat.runtime.eager import EagerReference
+from bplat.runtime.onnx_file import widened
 from bplat.runtime.onnxruntime.cpu import CpuSession
 from bplat.runtime.selftest import SEEDS, SelfTestError, make_self_test, run_self_test
 from bplat.runtime.tolerance import Expectation, Reference, spread
-from bplat.runtime.widening import widened
 
 NOT_COMPARED = ("export", "self_test")  # a checkpoint has none of the first, and has passed the second
 RECHECK_HEADROOM = 4  # another processor measures another noise
@@ -117,7 +117,7 @@ class ParityGate:
 
     def _check_fp32(self, report: Report, artifact: Artifact, backend: Backend) -> None:
         expected = self._expect(self._flat_and_photographs(self.count))
-        found, logits = check_levels(report, "fp32", backend, expected, self.count), expected.answers.outputs.logits
+        found, logits = check_levels(report, "fp32", backend, expected, self.count), expected.answers.logits
         has_picks = artifact.kind == "onnx" and expected.answers.picks is not None
         if has_picks and (backend.optimisation or not isinstance(backend, CpuSession)):
             # The backend read its weights from this same file, so a quarter of the images are enough.
@@ -151,7 +151,9 @@ class ParityGate:
         else:
             check_levels(report, precision, backend, sample, 2 * count)
 
-        found, expected = (answers_of(session, photographs).outputs for session in (backend, self.fp32_session))
+        found, expected = (
+            in_batches(session.run, photographs, session.precision) for session in (backend, self.fp32_session)
+        )
         report.checks += compare(f"{precision}, all images", found, expected, sample.free, worst=False)
         self._describe(report, backend, str(len(photographs)), found.logits, expected.logits)
         # Two classes nearly tie if even fp16's rounding can swap them.
@@ -193,7 +195,7 @@ def _check_self_test(name: str, backend: Backend, card: Card) -> Check:
 
 def _check_finite(name: str, backend: Backend, flat: Pixels) -> Check:
     noise = np.random.default_rng(0).integers(0, 256, (4, *flat.shape[1:]), np.uint8)
-    logits = answers_of(backend, np.concatenate([flat, noise])).outputs.logits
+    logits = in_batches(backend.run, np.concatenate([flat, noise]), name).logits
     return at_most(f"{name}: NaN or infinite logits on flat and noise images", (~np.isfinite(logits)).sum(), 0, "d")
 
 

@@ -8,10 +8,16 @@ from collections.abc import Iterable
 from pydantic_core import ErrorDetails
 from starlette.responses import JSONResponse
 
-from bplat.errors import DeviceFaultError, ImageError, ImageTooLargeError, OutOfMemoryError, UnsupportedImageError
-from bplat.explain.maps import QueryError
+from bplat.errors import (
+    DeviceFaultError,
+    ImageError,
+    ImageTooLargeError,
+    LackingError,
+    OutOfMemoryError,
+    QueryError,
+    UnsupportedImageError,
+)
 from bplat.progress import printable
-from bplat.runtime.routing import NoClustersError
 from bplat.serve.logs import log
 
 CALLER_GONE = 499  # nginx's status for it; logged and counted, never sent
@@ -23,7 +29,7 @@ STATUSES: dict[type[Exception], int] = {
     ImageTooLargeError: 413,
     ImageError: 400,
     QueryError: 400,
-    NoClustersError: 501,
+    LackingError: 501,
 }
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
 

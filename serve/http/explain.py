@@ -14,7 +14,7 @@ from starlette.responses import Response
 
 from bplat.explain import VIEW_OF_OPTION
 from bplat.explain.evidence import Occlusion
-from bplat.explain.maps import parse_query
+from bplat.explain.maps import parse_query, read_maps
 from bplat.images.fit import Box
 from bplat.serve.http import schemas
 from bplat.serve.http.errors import Refusal
@@ -44,8 +44,8 @@ async def _maps(asked: ImageRequest[ExplainParameters]) -> dict[str, Any]:
     model, parameters = asked.model, asked.parameters
     point = parse_query(parameters.query)
     image = await _decode(asked)
-    read_maps = partial(model.explainer.explain, image.pixels, image.view, point, parameters.layer, parameters.head)
-    outputs, maps = await model.explain_thread.call(read_maps)
+    outputs = await model.explain_thread.call(partial(model.loaded.run_with_routing, image.pixels[None]))
+    maps = read_maps(outputs, image.view, point, parameters.layer, parameters.head)
     (answer,) = model.answers(outputs)
     return classified(answer, model, parameters) | {"maps": maps}
 

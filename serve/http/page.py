@@ -1,6 +1,5 @@
 """The web page and the API's viewer. Their links are relative and their files local, so they work anywhere."""
 
-import io
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
@@ -12,7 +11,7 @@ from PIL import Image
 from starlette.responses import FileResponse, Response
 
 from bplat.card import Geometry
-from bplat.images.data_uri import data_uri, jpeg_uri
+from bplat.images.data_uri import image_uri
 from bplat.images.fit import Box, field_of_view
 from bplat.runtime.backend import Pixels
 from bplat.serve.http.routes import classified, read_request
@@ -70,7 +69,7 @@ async def preview(request: Request) -> Response:
     else:  # decoded afresh, since a file is decoded at a scale that depends on its target
         draw = partial(draw_preview, geometry=model.card.geometry)
         image, view = await asked.decode(Target(PREVIEW_SIZE // 2, draw, model.metrics.decode))
-        png = await threads.call(partial(_png_uri, fitted.pixels))
+        png = await threads.call(partial(image_uri, Image.fromarray(fitted.pixels), "PNG"))
         images = {"image": image, "view": view, "input": {"image": png, "view": fitted.view}}
     (answer,) = await model.infer([fitted.pixels], asked.deadline)
     return asked.reply(
@@ -86,14 +85,8 @@ def draw_preview(upright: Image.Image, geometry: Geometry) -> tuple[str, Box]:
     scale = min(1, PREVIEW_SIZE / max(seen_width, seen_height))
     size = max(1, round(seen_width * scale)), max(1, round(seen_height * scale))
     seen = upright.resize(size, Image.Resampling.BICUBIC, (left * width, top * height, right * width, bottom * height))
-    return jpeg_uri(seen), (left, top, right, bottom)
+    return image_uri(seen), (left, top, right, bottom)
 
 
 def _thumbnail_uri(pixels: Pixels) -> str:
-    return jpeg_uri(Image.fromarray(pixels).resize((THUMBNAIL_SIZE, THUMBNAIL_SIZE)), quality=80)
-
-
-def _png_uri(pixels: Pixels) -> str:
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(file, "PNG")
-    return data_uri(file.getvalue(), "image/png")
+    return image_uri(Image.fromarray(pixels).resize((THUMBNAIL_SIZE, THUMBNAIL_SIZE)), quality=80)

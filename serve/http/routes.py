@@ -118,8 +118,7 @@ async def embed(request: Request) -> Response:
     """The features that the model's classifier reads, for one image. 501 for a file that does not give them."""
     parser = partial(bodies.one_image, batch_route="/v2/models/NAME/infer, which has the output embedding")
     asked = await read_request(request, Parameters, parser)
-    if not asked.model.loaded.has_embeddings:
-        raise Refusal(501, f"the file of {asked.model.name} gives no embeddings: export it again with bplat export")
+    asked.model.loaded.require("embeddings")
     image = await asked.decode(asked.model.input)
     (answer,) = await asked.model.infer([image.pixels], asked.deadline)
     assert answer.embedding is not None

@@ -6,8 +6,9 @@ from contextlib import suppress
 
 from PIL import ExifTags, Image
 
-from bplat.images import png
-from bplat.images.decode import as_seen, memory_needed, open_image
+from bplat.images.decode import as_seen, open_image
+from bplat.images.formats import png
+from bplat.images.memory import memory_needed
 from bplat.runtime.backend import Pixels
 from bplat.serve.scheduling.limits import Budget
 

@@ -47,7 +47,7 @@ def read_request(message: Any, size: int, max_images: int) -> tuple[InferRequest
 
 def write_reply(model: ServedModel, request: InferRequest, tensors: list[OutputTensor]) -> bytes:
     reply = messages.ModelInferResponse(model_name=model.name, model_version=model.card.version, id=request.id)
-    reply.parameters["artifact"].string_param = model.loaded.artifact_id
+    reply.parameters["artifact"].string_param = model.loaded.artifact
     if not model.card.trained:
         reply.parameters["trained"].bool_param = False
     for tensor in tensors:

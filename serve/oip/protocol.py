@@ -128,15 +128,15 @@ def metadata(model: ServedModel) -> dict[str, Any]:
         "inputs": [{"name": "image", "datatype": "UINT8", "shape": [-1, card.size, card.size, 3]}],
         "outputs": [{"name": name, "datatype": OUTPUTS[name], "shape": shapes[name]} for name in _output_names(model)],
         "parameters": {
-            "artifact": loaded.artifact_id,
+            "artifact": loaded.artifact,
             "backend": loaded.backend,
             "device": loaded.device,
             "precision": loaded.precision,
             "architecture": card.architecture,
             "trained": card.trained,
             "resize": card.resize,
-            "clusters": loaded.has_clusters,
-            "embeddings": loaded.has_embeddings,
+            "clusters": "clusters" not in loaded.lacks,
+            "embeddings": "embeddings" not in loaded.lacks,
         },
     }
 
@@ -174,7 +174,7 @@ async def infer(
 
 
 def _output_names(model: ServedModel) -> list[str]:
-    return [name for name in OUTPUTS if name != "embedding" or model.loaded.has_embeddings]
+    return [name for name in OUTPUTS if name != "embedding" or "embeddings" not in model.loaded.lacks]
 
 
 def _output(

@@ -7,7 +7,6 @@ from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
 from bplat import __version__
-from bplat.families import family_of
 from bplat.serve.http import schemas
 from bplat.serve.http.errors import error_reply
 from bplat.serve.http.exchange import body_of, pending_of, service_of
@@ -98,27 +97,8 @@ def _addressed(request: Request, name: str) -> ServedModel:
 
 def _metadata(model: ServedModel) -> dict[str, Any]:
     """The protocol's own clients drop the keys that are added here."""
-    added = {"artifact": model.loaded.artifact_id, "classes": model.card.classes, "lacks": _lacks(model)}
+    added = {"artifact": model.loaded.artifact, "classes": model.card.classes, "lacks": model.loaded.lacks}
     return protocol.metadata(model) | added
-
-
-def _lacks(model: ServedModel) -> dict[str, str]:
-    """What the model cannot give, and why."""
-    card, loaded, lacks = model.card, model.loaded, {}
-    if not family_of(card.architecture).has_clusters(card.arguments):
-        lacks["clusters"] = f"Only BPLAT's cluster heads form clusters, and this {card.architecture} has none."
-    elif not loaded.has_clusters:
-        lacks["clusters"] = "An engine does not expose its clusters. Serve the ONNX file that it was built from."
-    if not card.familiarity and not card.training:
-        lacks["unfamiliar"] = "Only bplat train fits the check for unfamiliar images, and it did not train this model."
-    elif not card.familiarity:
-        lacks["unfamiliar"] = (
-            "Training gave this model no check for unfamiliar images. It leaves the check out if the validation set "
-            "is too small, or if the check misses most unrelated images, as is usual without --pretrained."
-        )
-    elif not loaded.has_embeddings:
-        lacks["unfamiliar"] = "This file gives no embeddings to tell unfamiliar images by. Export it again."
-    return lacks
 
 
 def _triton_config(model: ServedModel, max_images: int) -> dict[str, Any]:

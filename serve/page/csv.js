@@ -26,7 +26,7 @@ function cell(value) {
   return /[",]/.test(text) ? `"${text.replaceAll('"', '""')}"` : text;
 }
 
-/** As in bplat/spreadsheet.py: an apostrophe keeps a spreadsheet from running the text as a formula. */
+/** As in bplat/data/tables/spreadsheet.py: an apostrophe keeps a spreadsheet from running the text as a formula. */
 function guarded(text) {
   if (!/^'*[=+\-@]|^'.*\\/.test(text) && !text.match(UNWRITABLE)) return text;
   const escaped = (character) => {

@@ -14,10 +14,11 @@ from typing import Any, Generic, TypeVar
 from PIL import Image
 
 from bplat.errors import ImageError, ImageTooLargeError
-from bplat.images.decode import as_seen, memory_needed, open_image
+from bplat.images.decode import as_seen, open_image
+from bplat.images.fit import kernel
 from bplat.images.formats import accepted_formats
 from bplat.images.header import header_of
-from bplat.images.resize import kernel
+from bplat.images.memory import memory_needed
 from bplat.serve.monitoring.series import Series
 from bplat.serve.scheduling.batcher import Threads
 from bplat.serve.scheduling.limits import Budget

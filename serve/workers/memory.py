@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bplat.errors import UnavailableError
-from bplat.machine import parse_device
 from bplat.runtime import gpu
+from bplat.runtime.gpu import parse_device
 from bplat.serve.settings import MAX_WORKERS, MIB
 
 CONTEXT_BYTES = 600 * MIB  # a process's CUDA context, which already exists when free memory is first read

@@ -124,7 +124,7 @@ class _WorkerServer(Server):
             self.stop()
 
     def _report(self, failed: set[str]) -> None:
-        artifacts = {name: model.loaded.artifact_id for name, model in self.service.models.items()}
+        artifacts = {name: model.loaded.artifact for name, model in self.service.models.items()}
         self._reports.send(WorkerReport(artifacts, failed, self.service.sources, describe(self.service), self._limit))
 
     def _adopt_connections(self) -> None:

@@ -16,7 +16,7 @@ from bplat import pretrained
 from bplat.audit.labels import judge_labels
 from bplat.card import Geometry
 from bplat.data.duplicates import THUMBNAIL_SIZE, duplicate_groups
-from bplat.images.drawn import drawn_images
+from bplat.images.bundled import drawn_images
 from bplat.images.fit import to_input
 from bplat.model import hub
 from tests.bplat.layout_files import shard

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from bplat import BplatError, Classifier, export_onnx, pretrained
-from bplat.images.drawn import drawn_images
+from bplat.images.bundled import drawn_images
 from bplat.runtime.predictions import top_predictions
 from tests.pictures import CAT, ROOT, encode
 

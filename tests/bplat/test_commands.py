@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from bplat import Classifier
-from bplat.parallel import map_ahead
+from bplat.machine import map_ahead
 from tests.pictures import CAT, drawn_png
 
 ORT = ["--backend", "onnxruntime", "--device", "cpu"]

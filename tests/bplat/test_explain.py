@@ -6,8 +6,9 @@ from PIL import Image
 
 from bplat import pretrained
 from bplat.card import Geometry
+from bplat.errors import QueryError
 from bplat.explain.figure import draw
-from bplat.explain.maps import Cluster, Explainer, Maps, QueryError
+from bplat.explain.maps import Cluster, Explainer, Maps
 from bplat.images.fit import field_of_view, to_input
 from bplat.model.pixels import PixelModel
 from bplat.runtime.loaded import LoadedModel

@@ -3,7 +3,7 @@ import pytest
 
 from bplat import BplatError
 from bplat.card import Familiarity
-from bplat.familiarity import SHRINKAGE, Detector, fit_familiarity
+from bplat.runtime.familiarity import SHRINKAGE, Detector, fit_familiarity
 
 
 def world(width, classes=4):

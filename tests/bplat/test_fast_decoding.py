@@ -12,8 +12,8 @@ from PIL import Image
 from bplat.card import Geometry
 from bplat.errors import ImageError
 from bplat.images import resize
+from bplat.images.bundled import drawn_images
 from bplat.images.decode import as_seen, open_image
-from bplat.images.drawn import drawn_images
 from bplat.images.fit import PADDING, field_of_view, fit, to_input
 from tests.pictures import encode
 

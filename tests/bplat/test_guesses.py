@@ -21,7 +21,7 @@ from bplat import BplatError
 from bplat.data.inspection import inspected
 from bplat.data.options import DataOptions
 from bplat.data.sources import open_dataset, unlabelled_samples
-from bplat.spreadsheet import from_cell, guarded, to_cell
+from bplat.data.tables.spreadsheet import from_cell, guarded, to_cell
 from tests.bplat.layout_files import CLASSES, FLAT, FOLDERS, LINE, SPLIT, build, images, shard, table, write
 from tests.bplat.test_layouts import READ
 from tests.pictures import CAT, encode
@@ -45,7 +45,7 @@ def masks(pattern, form="PNG", ink=255, mode="L"):
 
 
 def warnings_of(source, **flags):
-    return " ".join(inspected(open_dataset(source, **flags)).warnings)
+    return " ".join(inspected(open_dataset(source, **flags))[0].warnings)
 
 
 def listing(dataset):
@@ -111,7 +111,7 @@ def test_credits_numbers_and_a_table_that_agrees_are_not_called_unused():
 def test_masks_are_counted_and_the_offered_flag_leaves_out_just_them(photo, mask, options, flags):
     photos(f"d/{photo}")
     masks(f"d/{mask}", **options)
-    (warning,) = [warning for warning in inspected(open_dataset("d")).warnings if "masks" in warning]
+    (warning,) = [warning for warning in inspected(open_dataset("d"))[0].warnings if "masks" in warning]
     assert warning.startswith("12 images") and "look like masks" in warning
     assert shlex.split(re.search("pass (.*) to leave", warning)[1])[1::2] == flags
     dataset = open_dataset("d", exclude=flags)
@@ -131,7 +131,7 @@ def test_a_class_that_repeats_others_is_named_and_they_are_not(original, copy):
     photos("d/{c}/{i}.png")
     shutil.move(shutil.copytree(original, "copy"), copy)
     name = Path(copy).name
-    (warning,) = inspected(open_dataset("d")).warnings
+    (warning,) = inspected(open_dataset("d"))[0].warnings
     assert warning.startswith(f"the class {name} only repeats") and shlex.quote(f"{name}/*") in warning
     assert warnings_of("d", exclude=f"{name}/*") == ""
 

@@ -10,9 +10,10 @@ from PIL import Image, ImageCms
 
 from bplat.card import Geometry
 from bplat.errors import ImageError, ImageTooLargeError, UnsupportedImageError
-from bplat.images.decode import memory_needed, open_image
-from bplat.images.drawn import drawn_images
+from bplat.images.bundled import drawn_images
+from bplat.images.decode import open_image
 from bplat.images.fit import PADDING, to_input
+from bplat.images.memory import memory_needed
 from tests.pictures import encode, png
 
 pillow_heif.register_heif_opener()

@@ -15,14 +15,14 @@ from onnx import helper, numpy_helper
 from bplat import Classifier, pretrained
 from bplat.export.exporter import to_graph
 from bplat.export.gate.images import flat_images
+from bplat.images.bundled import bundled_crops
 from bplat.model.pixels import PixelModel
-from bplat.photos import bundled_crops
 from bplat.runtime.artifact import read_artifact
 from bplat.runtime.backend import BackendOptions
 from bplat.runtime.loaded import LoadedModel
 from bplat.runtime.onnxruntime import fused, kernels
 from bplat.runtime.onnxruntime.cpu import CpuSession, for_cpu
-from bplat.runtime.onnxruntime.packed import packed
+from bplat.runtime.onnxruntime.int8 import packed
 from bplat.runtime.onnxruntime.session import open_session
 from tests.models import lively
 from tests.pictures import CAT, ROOT

@@ -199,7 +199,7 @@ def test_dark_sixteen_bit_images_and_copies_across_splits_are_warned_of(brightes
     for number, name in enumerate(["train/a/0", "train/b/0"]):
         write(f"d/{name}.png", encode(np.full((4, 8), brightest - 500 * number, np.uint16)))
     write("d/test/a/0.png", Path("d/train/a/0.png").read_bytes())
-    warnings = {warning.kind: warning for warning in inspected(open_dataset("d")).warnings}
+    warnings = {warning.kind: warning for warning in inspected(open_dataset("d"))[0].warnings}
     assert "test/a/0.png" in warnings["leak"] and ("nearly black" in warnings.get("pixels", "")) == is_dark
 
 

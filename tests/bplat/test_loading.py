@@ -134,7 +134,7 @@ def test_a_models_backends_go_at_once_with_no_help_from_the_garbage_collector(pa
     backends = []
     monkeypatch.setattr(choice, "run_self_test", lambda backend, card: backends.append(weakref.ref(backend)))
     model, image = LoadedModel(path, device="cpu", threads=2, concurrent=True), np.zeros((1, 32, 32, 3), np.uint8)
-    model.routing(image)
+    model.run_with_routing(image)
     gc.disable()
     try:
         if ending == "closed":

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from bplat import BplatError, Classifier, pretrained
+from bplat.images.bundled import bundled_crops
 from bplat.machine import usable_cores
 from bplat.model import load_checkpoint
 from bplat.model.pixels import PixelModel
-from bplat.photos import bundled_crops
 from bplat.runtime.backend import Outputs, buckets_up_to, in_buckets
 from bplat.runtime.tolerance import spread
 from bplat.runtime.torch_backend import Halved

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from bplat import temperature
-from bplat.temperature import fit_temperature
+from bplat.evaluation.confidence import fit_temperature
 
 
 def softmax(logits):

@@ -15,7 +15,7 @@ import pytest
 
 from bplat import BplatError, Classifier, pretrained
 from bplat.errors import DeviceFaultError, OutOfMemoryError, UnavailableError
-from bplat.images.drawn import drawn_images
+from bplat.images.bundled import drawn_images
 from bplat.runtime.artifact import EngineOrigin, read_artifact
 from bplat.runtime.backend import BackendOptions
 from bplat.runtime.onnxruntime.session import open_session

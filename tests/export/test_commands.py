@@ -12,8 +12,8 @@ from PIL import Image
 
 from bplat import Classifier, pretrained
 from bplat.export import static_clusters
+from bplat.images.bundled import bundled_crops
 from bplat.model.checkpoint import save_checkpoint
-from bplat.photos import bundled_crops
 from tests.models import TINY, lively
 from tests.pictures import CAT, ROOT
 

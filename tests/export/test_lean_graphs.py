@@ -11,8 +11,8 @@ from bplat.card import Export
 from bplat.export.converters import to_int8
 from bplat.export.exporter import to_graph, with_card
 from bplat.export.graph import Graph
+from bplat.images.bundled import bundled_crops
 from bplat.model.pixels import PixelModel
-from bplat.photos import bundled_crops
 from bplat.runtime.backend import BackendOptions
 from bplat.runtime.onnxruntime.cpu import CpuSession, images_per_thread
 from tests.models import TINY, lively

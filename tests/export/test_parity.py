@@ -17,13 +17,12 @@ from bplat.export.exporter import to_graph, with_card
 from bplat.export.gate.checks import Report
 from bplat.export.gate.levels import check_levels
 from bplat.export.gate.structure import check_structure
-from bplat.export.weights import as_artifact
+from bplat.images.bundled import bundled_crops
 from bplat.model.checkpoint import seal
 from bplat.model.pixels import PixelModel
-from bplat.photos import bundled_crops
 from bplat.runtime.artifact import read_artifact
 from bplat.runtime.backend import BackendOptions
-from bplat.runtime.eager import EagerReference
+from bplat.runtime.eager import EagerReference, as_artifact
 from bplat.runtime.loaded import LoadedModel
 from bplat.runtime.onnxruntime import fused, kernels
 from bplat.runtime.onnxruntime.cpu import CpuSession
@@ -226,7 +225,7 @@ def test_a_class_that_changes_only_with_the_picks_is_explained_by_the_pinned_lev
         other.blocks[0].attention.sbla.router.centroids.neg_()
     reference, session = EagerReference(model, card), CpuSession(to_graph(other, card), BackendOptions("cpu", 1))
     expected, report = Expectation(reference, images, reference.run(images), "fp32"), Report()
-    explained, classes = check_levels(report, "fp32", session, expected, 32), expected.answers.outputs.logits.argmax(1)
+    explained, classes = check_levels(report, "fp32", session, expected, 32), expected.answers.logits.argmax(1)
     assert (session.run(images).logits.argmax(1) != classes).any()
     assert (explained.argmax(1) == classes).all()
     assert SHORTFALL in report.failures and PINNED not in report.failures

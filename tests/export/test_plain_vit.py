@@ -12,12 +12,12 @@ from bplat.data.sources import open_dataset
 from bplat.export.api import gate_for
 from bplat.export.exporter import to_graph
 from bplat.export.static_network import has_static_graph
+from bplat.images.bundled import bundled_crops
 from bplat.model.checkpoint import build_model, seal
 from bplat.model.pixels import PixelModel
-from bplat.photos import bundled_crops
 from bplat.runtime.backend import BackendOptions
-from bplat.runtime.graph_outputs import served_graph
 from bplat.runtime.loaded import LoadedModel
+from bplat.runtime.onnx_file import served_graph
 from bplat.runtime.onnxruntime.cpu import CpuSession, for_cpu
 from bplat.runtime.tensorrt.builder import build_plan
 from tests.bplat.test_kernels import library, operators  # noqa: F401

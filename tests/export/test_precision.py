@@ -17,9 +17,9 @@ from bplat.export.gate.gpu_rounding import with_rounding
 from bplat.export.gate.images import GateImages, flat_images, for_reduced_precision
 from bplat.export.gate.parity import ParityGate
 from bplat.export.graph import Graph
+from bplat.images.bundled import bundled_crops, lossless_crops
 from bplat.model.checkpoint import seal
 from bplat.model.pixels import PixelModel
-from bplat.photos import bundled_crops, lossless_crops
 from bplat.runtime.backend import BackendOptions, Outputs
 from bplat.runtime.loaded import LoadedModel
 from bplat.runtime.onnxruntime.cpu import CpuSession

@@ -16,9 +16,9 @@ from bplat.export.exporter import to_graph
 from bplat.export.gate.structure import check_structure
 from bplat.export.traced import traced_graph
 from bplat.export.weights import untrained
-from bplat.photos import bundled_crops
+from bplat.images.bundled import bundled_crops
 from bplat.runtime.artifact import read_artifact
-from bplat.runtime.graph_outputs import served_graph
+from bplat.runtime.onnx_file import served_graph
 from bplat.runtime.tensorrt import builder
 from tests.models import TINY
 from tests.pictures import ROOT

@@ -13,8 +13,8 @@ from bplat.export.api import gate_for
 from bplat.export.exporter import to_graph
 from bplat.model import load_checkpoint
 from bplat.runtime.backend import BackendOptions
-from bplat.runtime.graph_outputs import add_outputs, served_graph
 from bplat.runtime.loaded import LoadedModel
+from bplat.runtime.onnx_file import add_outputs, served_graph
 from bplat.runtime.onnxruntime.cpu import CpuSession
 from bplat.runtime.onnxruntime.session import open_session
 from bplat.runtime.tensorrt.builder import build_plan

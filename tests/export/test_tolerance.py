@@ -10,8 +10,8 @@ from benchmarks.gate import OPTIONS, faulty_runs, reseeded, tightest_check, who_
 from bplat import pretrained
 from bplat.export.api import gate_for
 from bplat.export.gate.gpu_rounding import rounding_session
+from bplat.images.bundled import bundled_crops, lossless_crops
 from bplat.model import load_checkpoint
-from bplat.photos import bundled_crops, lossless_crops
 from bplat.runtime.onnxruntime.cpu import CpuSession
 from bplat.runtime.selftest import SelfTestError, run_self_test
 

@@ -10,8 +10,8 @@ import pytest
 
 from bplat import Classifier, pretrained
 from bplat.export.gate.images import flat_images
+from bplat.images.bundled import bundled_crops
 from bplat.model import load_checkpoint
-from bplat.photos import bundled_crops
 from bplat.runtime.backend import Outputs
 from bplat.runtime.eager import EagerReference
 from bplat.runtime.gpu import free_memory
@@ -39,11 +39,11 @@ def assert_parity(model, variant):
     with ThreadPoolExecutor(3) as pool:
         found = Outputs.join(list(pool.map(model.run, np.split(expected.images, [1, 3, 6, 13, 29]))))
     assert np.isfinite(found.logits).all()
-    for name, (value, bound) in measures(found, expected.answers.outputs, expected.free).items():
+    for name, (value, bound) in measures(found, expected.answers, expected.free).items():
         if name.startswith("median"):
             print(f"{variant}, {model.backend}, {model.precision}: the {name} is {value:.2g} (at most {bound:.2g})")
             assert value <= bound
-    assert keeps_class(found.logits, expected.answers.outputs.logits, expected.free.median[0]).mean() >= 0.99
+    assert keeps_class(found.logits, expected.answers.logits, expected.free.median[0]).mean() >= 0.99
 
 
 def require(backend):

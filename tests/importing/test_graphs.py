@@ -20,7 +20,7 @@ from bplat import BplatError, Classifier, import_model
 from bplat.card import Geometry
 from bplat.images.fit import to_input
 from bplat.runtime.artifact import read_artifact
-from bplat.runtime.graph_outputs import served_graph
+from bplat.runtime.onnx_file import served_graph
 from bplat.runtime.tensorrt.builder import build_plan
 from tests.importing.networks import CLASSES, FLAGS, RESIZE, TRANSFORM, assert_answers, inputs
 

@@ -10,7 +10,7 @@ import pytest
 
 from bplat import Classifier, evaluate
 from bplat.data.sources import open_dataset
-from bplat.images.drawn import drawn_images
+from bplat.images.bundled import drawn_images
 from bplat.runtime.artifact import read_artifact
 from tests.pictures import CAT
 

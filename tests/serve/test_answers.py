@@ -14,7 +14,7 @@ from PIL import Image
 
 from bplat import pretrained
 from bplat.data.sources import open_dataset
-from bplat.images.drawn import drawn_images
+from bplat.images.bundled import drawn_images
 from tests.pictures import CAT, drawn_png
 from tests.serve.page_models import variant
 from tests.serve.process import ON_CPU, serving, until

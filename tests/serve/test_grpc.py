@@ -16,7 +16,7 @@ import tritonclient.grpc as triton
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
 from bplat import pretrained
-from bplat.images.drawn import drawn_images
+from bplat.images.bundled import drawn_images
 from tests.pictures import drawn_png
 from tests.serve.process import STEERED, free_port, serving, starting, steering, until
 

@@ -9,7 +9,7 @@ import tritonclient.http as triton
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bplat.images.drawn import drawn_images
+from bplat.images.bundled import drawn_images
 from bplat.serve.http.errors import Refusal
 from bplat.serve.oip.codec import read_request
 from tests.pictures import drawn_png, encode

@@ -17,8 +17,8 @@ from PIL.PngImagePlugin import PngInfo
 from bplat.data.files import is_image_name
 from bplat.data.sources import open_dataset, unlabelled_samples
 from bplat.errors import BplatError
+from bplat.images.bundled import drawn_images
 from bplat.images.decode import as_seen, open_image
-from bplat.images.drawn import drawn_images
 from bplat.images.formats import accepted_formats
 from bplat.serve.monitoring import unsure
 from bplat.serve.monitoring.metrics import Metrics

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from bplat.data.sources import open_dataset
-from bplat.familiarity import Detector
-from bplat.images.drawn import drawn_images
+from bplat.evaluation.confidence import fit_temperature
+from bplat.images.bundled import drawn_images
 from bplat.model.pixels import PixelModel
-from bplat.temperature import fit_temperature
+from bplat.runtime.familiarity import Detector
 from bplat.training.calibrate import calibrated, unrelated_images
 from bplat.training.setup.splits import prepare
 from tests.models import TINY, lively

@@ -10,8 +10,8 @@ from PIL import Image
 from timm.models._hub import save_for_hf
 
 from bplat.errors import BplatError
+from bplat.images.bundled import bundled_crops
 from bplat.model.checkpoint import load_checkpoint, save_checkpoint
-from bplat.photos import bundled_crops
 from bplat.training.augment import normalise
 from bplat.training.inherit.convert import convert
 from bplat.training.inherit.parent import Parent, Streams

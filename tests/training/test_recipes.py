@@ -10,7 +10,7 @@ from PIL import Image
 
 from bplat.card import Geometry
 from bplat.data.sources import open_dataset
-from bplat.images.drawn import drawn_images
+from bplat.images.bundled import drawn_images
 from bplat.images.fit import to_input
 from bplat.training import augment
 from bplat.training.batches import Batches

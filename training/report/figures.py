@@ -10,11 +10,10 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
-from PIL import Image
 from torch import Tensor, nn
 
 from bplat.card import Card
-from bplat.images.data_uri import data_uri, jpeg_uri
+from bplat.images.data_uri import data_uri
 from bplat.model.pixels import PixelModel
 from bplat.model.routing import Router
 from bplat.training.report.advice import History
@@ -27,10 +26,6 @@ GREY, BLUE = "#7d8796", "#3b82f6"  # both can be read on a light page and on a d
 class LayerUsage:
     heads: list[list[float]]  # for each head, the share of tokens nearest to each centroid
     unpicked: float  # the share of queries that no cluster picked
-
-
-def image_uri(pixels: NDArray[np.uint8]) -> str:
-    return jpeg_uri(Image.fromarray(pixels))
 
 
 def curves(history: History) -> dict[str, str]:

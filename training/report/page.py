@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 from torch import nn
 
 from bplat.card import Card
@@ -18,7 +19,7 @@ from bplat.evaluation.answers import Answer, answer_for, mistakes_among, write_m
 from bplat.evaluation.confidence import RULE
 from bplat.evaluation.summary import summarise
 from bplat.files import write_atomically
-from bplat.images.data_uri import data_uri
+from bplat.images.data_uri import data_uri, image_uri
 from bplat.pages import render, thumbnails
 from bplat.training.report import figures
 from bplat.training.report.advice import History, advice, advice_when_unscored, score_warnings
@@ -81,14 +82,14 @@ def write_run_report(
         weakest_first=sorted(result.classes, key=lambda row: (row.recall is None, row.recall)),
         matrix=confusion_matrix(answers, card.classes),
         mistakes=mistakes,
-        shown_mistakes=[(shown[item.sample], figures.image_uri(item.pixels)) for item in inputs(list(shown))],
+        shown_mistakes=[(shown[item.sample], image_uri(Image.fromarray(item.pixels))) for item in inputs(list(shown))],
         thumbnails=thumbnails(list(shown)),
         rule=RULE,
         commands=commands,
         mistakes_file=MISTAKES_FILE,
         mistakes_uri=data_uri(mistakes_path.read_bytes(), "text/csv"),
         curves=figures.curves(history),
-        augmented=[] if augmented is None else [figures.image_uri(pixels) for pixels in augmented[:32]],
+        augmented=[] if augmented is None else [image_uri(Image.fromarray(pixels)) for pixels in augmented[:32]],
         usage=figures.cluster_usage(model, card, (item.pixels for item in inputs(spread))),
     )
     write_atomically(path, page.encode(errors="replace"))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bplat.card import Card
 from bplat.errors import BplatError
-from bplat.evaluation import Scores, with_interval
+from bplat.evaluation.accuracy import Scores, with_interval
 from bplat.files import write_atomically
 from bplat.model.checkpoint import load_checkpoint, save_checkpoint
 from bplat.progress import note, warn

@@ -18,7 +18,7 @@ from bplat.data.seen import ImageRecord
 from bplat.errors import BplatError
 from bplat.evaluation.accuracy import Scores, numbered, score_predictions
 from bplat.images.fit import to_input
-from bplat.parallel import map_ahead
+from bplat.machine import map_ahead
 from bplat.progress import note, short_list, warn
 
 UNLABELLED = -1

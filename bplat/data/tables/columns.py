@@ -7,9 +7,9 @@ from pathlib import Path
 
 from bplat.data.names import MISSING, is_split_name, one_to_one, split_of
 from bplat.data.options import DataOptions
+from bplat.data.tables.spreadsheet import from_cell
 from bplat.errors import BplatError
 from bplat.progress import short_list
-from bplat.spreadsheet import from_cell
 
 PATH_TITLE = re.compile("(image|img|photo|picture)?(file)?(path|name|id|url)?s?")
 # Column titles that mean a label, best first.

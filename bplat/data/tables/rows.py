@@ -21,9 +21,9 @@ from bplat.data.tables.columns import (
     titles_label,
 )
 from bplat.data.tables.paths import Locator, NoImagesError
+from bplat.data.tables.spreadsheet import from_cell
 from bplat.errors import BplatError
 from bplat.progress import short_list
-from bplat.spreadsheet import from_cell
 
 ONE_LABEL_EACH = "multi-label data is not supported: give each image one label"
 LIST = re.compile(r"\[([-0-9'\"].*)?\]")  # as pandas saves one

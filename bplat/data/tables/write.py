@@ -7,9 +7,9 @@ from pathlib import Path
 from bplat.data.names import MISSING, combined_labels
 from bplat.data.samples import Dataset, Sample, digest
 from bplat.data.tables.rows import LIST
+from bplat.data.tables.spreadsheet import REWRITTEN, guarded, to_cell, write_csv
 from bplat.images.decode import open_image
 from bplat.progress import note, track
-from bplat.spreadsheet import REWRITTEN, guarded, to_cell, write_csv
 
 HEADER = ["path", "label", "split", "group"]
 

@@ -1,19 +1,18 @@
 """ONNX Runtime on a CPU."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bplat.card import Card
 from bplat.errors import BplatError, first_line
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import BackendOptions, OptimisationError, Outputs, Pixels, in_buckets
-from bplat.runtime.graph_outputs import add_outputs, output_widths, served_graph
+from bplat.runtime.onnx_file import add_outputs, output_widths, served_graph
 from bplat.runtime.onnxruntime import kernels
-from bplat.runtime.onnxruntime.followers import absorb_followers
-from bplat.runtime.onnxruntime.fused import fuse_kernels
+from bplat.runtime.onnxruntime.fused import absorb_followers, fuse_kernels
 from bplat.runtime.onnxruntime.int8 import fuse_integer_products
 from bplat.runtime.onnxruntime.session import open_session
 
@@ -53,14 +52,15 @@ def for_cpu(artifact: Artifact, use_kernels: bool = True, tensors: Sequence[str]
 class CpuSession:
     name, device = "onnxruntime", "cpu"
 
-    def __init__(self, artifact: Artifact, options: BackendOptions) -> None:
+    def __init__(self, artifact: Artifact, options: BackendOptions, with_attention: bool = False) -> None:
+        """Our kernels keep no attention, so a session `with_attention` must not optimise."""
         card, export = artifact.card, artifact.card.export
         assert export
         self.precision, self._fixed_batch = export.precision, export.batch_size
         self._outputs = list(output_widths(card))
         self._picks = [probe.picks for probe in export.probes]
-        self.gives_picks = bool(self._picks)
-        graph, library = for_cpu(artifact, options.optimise, self._picks)
+        self._attention = [probe.attention for probe in export.probes if with_attention]
+        graph, library = for_cpu(artifact, options.optimise, self._picks + self._attention)
         self.optimisation = KERNELS if library else None
         # At a fixed batch, this would make Gemms of a traced graph's int8 products, and then run them in float.
         disabled = ["MatMulAddFusion"] if export.precision == "int8" else []
@@ -77,13 +77,18 @@ class CpuSession:
     def run(self, images: Pixels) -> Outputs:
         return in_buckets(lambda batch: Outputs(*self._fetch(self._outputs, batch)), images, self._buckets)
 
-    def run_with_picks(self, images: Pixels) -> tuple[Outputs, list[NDArray[np.int64]]]:
-        """For the parity gate: one batch, cut only if the graph's is fixed, with each layer's picks."""
-        size = self._fixed_batch or len(images)
-        padded = np.resize(images, (-(-len(images) // size), size, *images.shape[1:]))
-        runs = [self._fetch(self._outputs + self._picks, batch) for batch in padded]
-        tensors = [np.concatenate(pieces)[: len(images)] for pieces in zip(*runs, strict=True)]
-        return Outputs(*tensors[: len(self._outputs)]), tensors[len(self._outputs) :]
+    def run_with_routing(self, images: Pixels) -> Outputs:
+        """One batch, which is cut or padded only if the graph's is fixed."""
+
+        def run(batch: Pixels) -> Outputs:
+            names = self._outputs + self._picks + self._attention
+            found = dict(zip(names, self._fetch(names, batch), strict=True))
+            outputs = Outputs(*(found[name] for name in self._outputs))
+            layers = {"picks": self._picks, "attention": self._attention}
+            routing = {key: np.stack([found[name] for name in each], 1) for key, each in layers.items() if each}
+            return replace(outputs, **routing)
+
+        return in_buckets(run, images, [self._fixed_batch or len(images)])
 
     def _fetch(self, names: list[str], images: Pixels) -> list[Any]:
         try:

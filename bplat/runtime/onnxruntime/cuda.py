@@ -14,7 +14,7 @@ from bplat.errors import BplatError, DeviceFaultError, OutOfMemoryError, Unavail
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import BackendOptions, OptimisationError, Outputs, Pixels, buckets_up_to, in_buckets
 from bplat.runtime.gpu import describe_gpu, gpu_index, reports_no_memory, require_gpu
-from bplat.runtime.graph_outputs import output_widths, served_graph
+from bplat.runtime.onnx_file import output_widths, served_graph
 from bplat.runtime.onnxruntime.session import CPU, CUDA, open_session
 
 CUDA_GRAPHS = "CUDA graphs"

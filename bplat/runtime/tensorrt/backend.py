@@ -1,4 +1,4 @@
-"""Running an engine, and building one first if the artifact is an ONNX file."""
+"""Getting an engine: from its file, built and cached as a service starts, or built for `bplat engine`."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -6,12 +6,13 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from bplat.errors import BplatError, DeviceFaultError, OutOfMemoryError, UnavailableError
-from bplat.files import write_atomically
+from bplat.errors import BplatError, DeviceFaultError, NoGpuError, OutOfMemoryError, UnavailableError
+from bplat.files import ENGINE, ENGINE_CARD, check_output, write_atomically
 from bplat.progress import note, warn
-from bplat.runtime.artifact import REBUILD, Artifact, read_artifact
+from bplat.runtime.artifact import REBUILD, Artifact, read_artifact, sidecar
 from bplat.runtime.backend import BackendOptions, OptimisationError
-from bplat.runtime.gpu import gpu_index, require_gpu
+from bplat.runtime.gpu import gpu_index, parse_device, require_gpu
+from bplat.runtime.loaded import INT8_ON_A_GPU, LoadedModel
 from bplat.runtime.tensorrt import builder, library
 from bplat.runtime.tensorrt.cuda_driver import Device
 from bplat.runtime.tensorrt.engine import Engine
@@ -21,10 +22,6 @@ NOT_THE_ENGINES_FAULT = (OutOfMemoryError, DeviceFaultError, OptimisationError)
 
 
 def open_backend(artifact: Artifact, options: BackendOptions) -> Engine:
-    if options.device == "cpu":
-        raise UnavailableError(
-            "TensorRT needs a GPU: pass --device cuda, or serve the ONNX file with another --backend"
-        )
     index = gpu_index(options.device)
     gpu, installed = require_gpu(index), library.name_and_version()
     library.require_support(index)
@@ -80,3 +77,31 @@ def _one_build_at_a_time(engine: Path) -> Iterator[None]:
         with suppress(OSError):  # a cache that cannot be written cannot be shared either
             stack.enter_context(FileLock(engine.with_suffix(".lock")))
         yield
+
+
+def write_engine(onnx: Path, out: Path, max_batch: int = 32, device: str = "auto") -> Artifact:
+    """Where there is a GPU, the engine is written only after it has passed the self-test."""
+    graph, device = read_artifact(onnx), parse_device(device)
+    if graph.card.export is None or graph.kind != "onnx":
+        raise BplatError(f"{onnx} is not an ONNX file: make one with bplat export")
+    check_output(out, ENGINE)
+    check_output(sidecar(out), ENGINE_CARD)
+    if device == "cpu":
+        raise BplatError("an engine is for a GPU: pass --device cuda, or leave it out")
+    try:
+        gpu = require_gpu(gpu_index(device))
+    except NoGpuError:
+        if device != "auto" or not library.is_rtx():  # only tensorrt-rtx builds without one
+            raise
+        gpu = None
+    if graph.card.export.precision == "int8":
+        warn(INT8_ON_A_GPU)
+    if gpu:
+        library.require_support(gpu_index(device))
+        Device(gpu_index(device))  # makes it the current device
+
+    engine = builder.build_engine(graph, out, max_batch, gpu)
+    if gpu:
+        LoadedModel(engine, device=device).close()
+    builder.save_engine(engine)
+    return engine

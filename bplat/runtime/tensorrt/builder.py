@@ -2,16 +2,21 @@
 
 import hashlib
 import re
-from contextlib import suppress
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from rich.progress import TaskID
+
 from bplat.errors import BplatError
 from bplat.files import cache_folder, replacing, write_atomically
+from bplat.progress import progress_bar
 from bplat.runtime.artifact import Artifact, EngineOrigin, sidecar, sidecar_text
-from bplat.runtime.graph_outputs import served_graph
+from bplat.runtime.onnx_file import served_graph
 from bplat.runtime.tensorrt import library
-from bplat.runtime.tensorrt.monitor import monitored
 
 SINGLE_IMAGE_PROFILE = 1  # profile 0 takes any batch, and is the one that other tools use by default
 
@@ -55,7 +60,7 @@ def build_plan(graph: bytes, max_batch: int, timing_cache: Path) -> bytes:
         config.set_timing_cache(timings, False)
 
     library.forget_errors()
-    with monitored(config):
+    with _monitored(config):
         plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise library.failure("TensorRT could not build the engine")
@@ -75,3 +80,43 @@ def configure(builder: Any, image: Any, max_batch: int) -> Any:
             profile.set_shape(image.name, (1, *rest), (largest, *rest), (largest, *rest))
             config.add_optimization_profile(profile)
     return config
+
+
+@contextmanager
+def _monitored(config: Any) -> Iterator[None]:
+    """Give the build a progress bar, through which a signal can also stop it."""
+    with _deferred_signals() as received, progress_bar() as bar:
+        tasks: dict[str, TaskID] = {}
+
+        class Monitor(library.tensorrt().IProgressMonitor):  # type: ignore[misc]
+            def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
+                tasks[phase] = bar.add_task(phase, total=steps)
+
+            def step_complete(self, phase: str, step: int) -> bool:
+                bar.update(tasks[phase], completed=step + 1)
+                return not received  # False cancels the build
+
+            def phase_finish(self, phase: str) -> None:
+                bar.remove_task(tasks.pop(phase))
+
+        monitor = Monitor()  # the config holds no reference of its own
+        config.progress_monitor = monitor
+        yield
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Python runs a handler inside one of TensorRT's callbacks, which swallow its exception. So it runs afterwards."""
+    received: list[int] = []
+    handlers = {}
+    if threading.current_thread() is threading.main_thread():  # elsewhere, no handler runs in a callback
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if callable(signal.getsignal(number)):
+                handlers[number] = signal.signal(number, lambda number, _: received.append(number))
+    try:
+        yield received
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for pending in received:
+            signal.raise_signal(pending)

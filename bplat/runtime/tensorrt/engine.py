@@ -10,7 +10,7 @@ import numpy as np
 from bplat.errors import DeviceFaultError
 from bplat.runtime.artifact import REBUILD, Artifact
 from bplat.runtime.backend import OptimisationError, Outputs, Pixels, buckets_up_to, in_buckets
-from bplat.runtime.graph_outputs import output_widths
+from bplat.runtime.onnx_file import output_widths
 from bplat.runtime.tensorrt import library
 from bplat.runtime.tensorrt.builder import SINGLE_IMAGE_PROFILE
 from bplat.runtime.tensorrt.cuda_driver import Device

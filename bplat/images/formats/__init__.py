@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from PIL import Image
 
 from bplat.errors import ImageError, ImageTooLargeError, UnsupportedImageError, first_line
-from bplat.images import gif, jpeg, tiff
+from bplat.images.formats import gif, jpeg, tiff
 
 ACCEPTED = "JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP, TIFF, PPM or PGM"
 SIGNATURES = (jpeg.SIGNATURE, b"\x89PNG", gif.SIGNATURE, *tiff.SIGNATURES)
