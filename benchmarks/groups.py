@@ -13,8 +13,8 @@ import time
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
-from bplat.data.duplicates import duplicate_groups
 from bplat.data.loading import THUMBNAIL, load
+from bplat.data.related.duplicates import duplicate_groups
 from bplat.data.sources import open_dataset
 from bplat.images.fit import to_input
 

@@ -2,11 +2,12 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, TypeVar, cast, get_args
+from types import UnionType
+from typing import Any, Literal, cast, get_args, get_origin
 
-from bplat.errors import BplatError
+from bplat.errors import BplatError, failing_as
 
 CARD_KEY = "bplat.card"
 IMPORT_IT = "a model that was trained elsewhere needs bplat import first"  # for a file that has no card
@@ -14,8 +15,6 @@ IMPORT_IT = "a model that was trained elsewhere needs bplat import first"  # for
 # Version 2 added the crop's share, the interpolation and the rounding.
 FORMAT_VERSION = 2
 FILTER_SUFFIX = " with antialiasing"  # as in Pillow's Image.resize
-
-T = TypeVar("T")
 
 Resize = Literal["squash", "pad", "crop"]
 Interpolation = Literal["bicubic", "bilinear"]
@@ -210,6 +209,14 @@ class Card:
         if self.export and self.export.precision not in get_args(Precision):
             raise ValueError(f"unknown precision {self.export.precision!r}")
 
+    @property
+    def variant(self) -> str | None:
+        return variant_of(self.architecture)
+
+    @property
+    def has_clusters(self) -> bool:
+        return bool(self.variant and self.arguments.get("cluster_heads", self.arguments.get("heads", 2) // 2))
+
     @cached_property
     def geometry(self) -> Geometry:
         interpolation = cast(Interpolation, self.resize_filter.removesuffix(FILTER_SUFFIX))
@@ -231,38 +238,30 @@ class Card:
 
     @classmethod
     def from_json(cls, text: str | bytes, source: object) -> "Card":
-        try:
+        with failing_as(f"{source} has a damaged model card", ValueError, TypeError, KeyError, AttributeError):
             values = json.loads(text)
             if values["format_version"] > FORMAT_VERSION:
                 raise BplatError(f"{source} has card format {values['format_version']}: upgrade bplat to open it")
-            if export := values.get("export"):
-                export["probes"] = [from_known_keys(Probe, probe) for probe in export["probes"]]
-                if blocks := export.get("blocks"):
-                    export["blocks"] = [from_known_keys(BlockPlaces, block) for block in blocks]
-                if embedding := export.get("embedding"):
-                    export["embedding"] = from_known_keys(Embedding, embedding)
-                if test := export.get("self_test"):
-                    test["tolerance"] = from_known_keys(Tolerance, test["tolerance"])
-                    export["self_test"] = from_known_keys(PhotoTest, test)
-            sections = {"training": Training, "self_test": SelfTest, "export": Export, "familiarity": Familiarity}
-            for key, kind in sections.items():
-                if section := values.get(key):
-                    values[key] = from_known_keys(kind, section)
             return from_known_keys(cls, values)
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise BplatError(f"{source} has a damaged model card: {error}") from error
 
 
-def from_known_keys(kind: type[T], values: dict[str, Any]) -> T:
-    """A dataclass from JSON, to which a later release may have added keys."""
-    known = {entry.name for entry in fields(kind) if entry.init}  # type: ignore[arg-type]
-    return kind(**{key: value for key, value in values.items() if key in known})
+def variant_of(architecture: str) -> str | None:
+    """A BPLAT's size, such as "s". Any other architecture has none."""
+    return architecture.removeprefix("bplat_") if architecture.startswith("bplat_") else None
+
+
+def from_known_keys(kind: Any, value: Any) -> Any:
+    """A dataclass from JSON, to which a later release may have added keys. Those within it are read in the same way."""
+    if is_dataclass(kind) and value is not None:
+        known = {entry.name: entry.type for entry in fields(kind) if entry.init}
+        return kind(**{key: from_known_keys(known[key], item) for key, item in value.items() if key in known})  # type: ignore[operator]
+    if get_origin(kind) is UnionType:  # something or None
+        return from_known_keys(get_args(kind)[0], value)
+    if get_origin(kind) is list and is_dataclass(get_args(kind)[0]) and value is not None:
+        return [from_known_keys(get_args(kind)[0], item) for item in value]
+    return value
 
 
 def safetensors_header(content: bytes) -> dict[str, Any]:
     """The file starts with a length and a JSON header. The library reads this part only from a path."""
     return json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-
-
-def safetensors_metadata(content: bytes) -> dict[str, str]:
-    return safetensors_header(content).get("__metadata__", {})

@@ -13,6 +13,7 @@ from bplat.errors import BplatError, ImageError
 from bplat.explain import VIEW_OF_OPTION
 from bplat.explain.evidence import Evidence, Occlusion
 from bplat.explain.maps import Maps, read_maps
+from bplat.files import AnyPath
 from bplat.images.decode import as_seen, open_image
 from bplat.images.fit import field_of_view, fit
 from bplat.machine import batched, map_ahead
@@ -20,7 +21,7 @@ from bplat.runtime.backend import Logits, Outputs, Pixels
 from bplat.runtime.loaded import LoadedModel
 from bplat.runtime.predictions import Predictions
 
-ImageSource = str | PathLike[str] | bytes | Image.Image | NDArray[np.uint8]
+ImageSource = AnyPath | bytes | Image.Image | NDArray[np.uint8]
 
 
 class Classifier(LoadedModel):

@@ -1,5 +1,8 @@
 """The errors that a user can cause. Each message names the cause and fits on one line."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class BplatError(Exception):
     """A mistake in a command, a file or a setting."""
@@ -44,3 +47,12 @@ class DeviceFaultError(BplatError):
 def first_line(error: BaseException) -> str:
     """The part of a library's error that can be quoted in a one-line message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+@contextmanager
+def failing_as(problem: str, *caught: type[Exception], kind: type[Exception] = BplatError) -> Iterator[None]:
+    """A library's error in the block becomes one of ours: `problem`, and then the library's own first line."""
+    try:
+        yield
+    except caught as error:
+        raise kind(f"{problem}: {first_line(error)}") from error

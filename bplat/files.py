@@ -16,6 +16,8 @@ from bplat.errors import BplatError
 PARTIAL = ".partial-"
 LOCK = ".writer.lock"
 
+AnyPath = str | os.PathLike[str]
+
 
 @dataclass(frozen=True)
 class FileKind:
@@ -52,7 +54,7 @@ RUN_FILE = FileKind(
 )
 
 
-def check_output(path: Path, kind: FileKind, *inputs: str | os.PathLike[str] | None) -> None:
+def check_output(path: Path, kind: FileKind, *inputs: AnyPath | None) -> None:
     """A command replaces only a file that it could have written, and never one of the `inputs` that it reads.
 
     Call this before the work begins, so that a refusal costs no time.

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import mmap
 import os
 import platform
 import re
@@ -25,6 +26,12 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
             if quota not in ("max", "-1"):
                 return max(1, min(cores, math.floor(int(quota) / int(period))))
     return cores
+
+
+def own_memory() -> int:
+    """This process's resident bytes, without the files that it maps. Linux only."""
+    _, resident, in_files, *_ = map(int, Path("/proc/self/statm").read_text().split())  # in pages
+    return (resident - in_files) * mmap.PAGESIZE
 
 
 def release_freed_memory() -> None:

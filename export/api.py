@@ -1,8 +1,7 @@
 """Exporting and checking, for the commands and for Python callers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path
 from typing import Any, get_args
 
@@ -10,8 +9,7 @@ from torch import nn
 
 from bplat.benchmark import race
 from bplat.card import Card, Precision
-from bplat.data.options import DataOptions
-from bplat.data.samples import Dataset
+from bplat.data.dataset import DataOptions, Dataset
 from bplat.data.sources import open_dataset
 from bplat.errors import BplatError
 from bplat.export.exporter import with_embedding_output
@@ -19,7 +17,7 @@ from bplat.export.gate.checks import Report
 from bplat.export.gate.images import for_parity, for_reduced_precision
 from bplat.export.gate.parity import ParityGate
 from bplat.export.weights import find_weights, load_tested
-from bplat.files import ONNX, check_output, write_atomically
+from bplat.files import ONNX, AnyPath, check_output, write_atomically
 from bplat.machine import usable_cores
 from bplat.progress import warn
 from bplat.runtime.artifact import Artifact, read_artifact
@@ -35,10 +33,10 @@ WORTHWHILE = 1.05  # a smaller gain in speed is within the noise
 
 
 def export_onnx(
-    checkpoint: str | PathLike[str] | None = None,
-    out: str | PathLike[str] | None = None,
+    checkpoint: AnyPath | None = None,
+    out: AnyPath | None = None,
     *,
-    data: str | PathLike[str] | None = None,
+    data: AnyPath | None = None,
     variant: str | None = None,
     precision: Precision = "fp32",
     batch_size: int | None = None,
@@ -48,53 +46,32 @@ def export_onnx(
     untrained: bool = False,
     img_size: int | None = None,
     threads: int | None = None,
-    label_column: str | None = None,
-    path_column: str | None = None,
-    exclude: Sequence[str] | None = None,
-    layout: str | None = None,
-    group: str | None = None,
     on_report: Callable[[Report], object] | None = None,
     verbose: bool = False,
+    **data_options: Any,
 ) -> Path:
     """Do what `bplat export` does, and return the file's path. If the gate fails, raise and write nothing.
 
-    `on_report` gets the gate's report either way: pass `print` to see it.
+    `on_report` gets the gate's report either way: pass `print` to see it. The other keywords are the command's flags.
     """
     limits = [("batch_size", batch_size, 1), ("threads", threads, 1), ("images", images, 16), ("max_drop", max_drop, 0)]
     for name, value, least in limits:
         if value is not None and not value >= least:
             raise BplatError(f"{name} must be at least {least}, not {value}")
 
-    dataset = _open_data(data, DataOptions(label_column, path_column, exclude, layout, group), precision)
+    dataset = open_data(data, DataOptions(**data_options), precision)
     threads = threads or usable_cores()
     with torch_threads(threads):
         model, card = find_weights(variant, Path(checkpoint) if checkpoint else None, img_size, untrained, dataset)
         path = Path(out or Path(card.name).name + ("" if precision == "fp32" else f"-{precision}") + ".onnx")
         check_output(path, ONNX)
         gate = replace(gate_for(model, card, precision, dataset, images, max_drop, threads), batch_size=batch_size)
-        report = replace(_write_if_it_passes(gate, path, precision, embedding), verbose=verbose)
+        report = replace(write_if_it_passes(gate, path, precision, embedding), verbose=verbose)
     if on_report:
         on_report(report)
     if report.failures:
         raise BplatError(f"{path} was not written, since it failed: {report.cause}")
     return path
-
-
-def export_checked(
-    source: nn.Module | Artifact,
-    card: Card,
-    path: Path,
-    *,
-    precision: Precision,
-    data: str | PathLike[str] | None,
-    images: int | None,
-    threads: int,
-    **data_options: Any,
-) -> Report:
-    """For an imported model, which may be only an fp32 graph. The file is written if the report has no failure."""
-    dataset = _open_data(data, DataOptions(**data_options), precision)
-    gate = gate_for(source, card, precision, dataset, images, threads=threads)
-    return _write_if_it_passes(gate, path, precision)
 
 
 def check_parity(
@@ -120,7 +97,7 @@ def check_parity(
     runner = open_unchecked(artifact, name, BackendOptions(device, threads))
     with torch_threads(threads):
         eager, card = load_tested(checkpoint)
-        dataset = _open_data(data, DataOptions(**data_options), runner.precision, calibrates=False)
+        dataset = open_data(data, DataOptions(**data_options), runner.precision, calibrates=False)
         gate = gate_for(eager, card, runner.precision, dataset, images, max_drop, threads)
         return replace(gate.check(artifact, runner), verbose=verbose)
 
@@ -143,9 +120,7 @@ def gate_for(
     return ParityGate(source, card, chosen, count, max_drop, threads, batch_size)
 
 
-def _open_data(
-    data: str | PathLike[str] | None, options: DataOptions, precision: str, calibrates: bool = True
-) -> Dataset | None:
+def open_data(data: AnyPath | None, options: DataOptions, precision: str, calibrates: bool = True) -> Dataset | None:
     """The images of `--data`. `calibrates` says that a graph in this precision is yet to be made."""
     if precision not in get_args(Precision):
         raise BplatError(f"unknown precision {precision!r}: use fp32, fp16 or int8")
@@ -158,7 +133,7 @@ def _open_data(
     return None
 
 
-def _write_if_it_passes(gate: ParityGate, path: Path, precision: Precision, embedding: bool = False) -> Report:
+def write_if_it_passes(gate: ParityGate, path: Path, precision: Precision, embedding: bool = False) -> Report:
     artifact = with_embedding_output(gate.graph(precision)) if embedding else gate.graph(precision)
     backend = CpuSession(artifact, BackendOptions("cpu", gate.threads))
     report = gate.check(artifact, backend)

@@ -3,17 +3,19 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import onnx
 from torch import nn
 
 from bplat.card import CARD_KEY, Card, Embedding, Export, Precision
-from bplat.errors import BplatError
-from bplat.export.calibration import measure_activations
+from bplat.export.layers import Activation
 from bplat.export.static_network import has_static_graph, static_graph
 from bplat.export.traced import EMBEDDING, traced_graph
+from bplat.progress import track
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import Pixels
-from bplat.runtime.onnx_file import served_graph, shape_of
+from bplat.runtime.onnx_file import add_outputs, served_graph, shape_of
+from bplat.runtime.onnxruntime.session import open_session
 
 
 def to_graph(
@@ -31,11 +33,8 @@ def to_graph(
     """
     if fp32 and precision == "fp32":
         return fp32
-    if precision != "int8":
-        calibration = None
-    elif calibration is None:
-        raise BplatError("int8 calibrates on training images: pass --data")
-
+    assert precision != "int8" or calibration is not None
+    calibration = calibration if precision == "int8" else None
     if model is not None and has_static_graph(model):
         activations = None if calibration is None else measure_activations(model, card, calibration, threads)
         static = static_graph(model, card, precision, batch, activations)
@@ -66,3 +65,22 @@ def with_embedding_output(artifact: Artifact) -> Artifact:
 def with_card(graph: onnx.ModelProto, card: Card) -> Artifact:
     onnx.helper.set_model_props(graph, {CARD_KEY: card.to_json()})
     return Artifact(Path(f"{card.name}.onnx"), "onnx", card, graph.SerializeToString())
+
+
+def measure_activations(model: nn.Module, card: Card, images: Pixels, threads: int) -> dict[str, Activation]:
+    """What each int8 activation holds, fixed at export, so that an image's answer cannot depend on its batch-mates."""
+    fp32 = static_graph(model, card, "fp32", None)
+    add_outputs(fp32.model, fp32.linear_inputs)
+    session = open_session(fp32.model.SerializeToString(), threads)
+    summaries: dict[str, list[object]] = {name: [] for name in fp32.linear_inputs}
+    for image in track(images, "calibrating", len(images), log=True):
+        for name, tokens in zip(summaries, session.run(fp32.linear_inputs, {"image": image[None]}), strict=True):
+            summaries[name].append([tokens.min(0), tokens.max(0), tokens.mean(0)])
+    return {name: _pooled(Activation(*np.array(rows).swapaxes(0, 1))) for name, rows in summaries.items()}
+
+
+def _pooled(measured: Activation) -> Activation:
+    """Where an image has only its class token, it has no range of its own, so all the images count as one."""
+    if (measured.lows < measured.highs).any():
+        return measured
+    return Activation(measured.lows.min(0)[None], measured.highs.max(0)[None], measured.means.mean(0)[None])

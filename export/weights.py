@@ -9,11 +9,10 @@ from torch import nn
 
 from bplat import pretrained
 from bplat.card import Card
-from bplat.data.samples import Dataset
+from bplat.data.dataset import Dataset
 from bplat.errors import BplatError
-from bplat.families import family_of
 from bplat.images.bundled import bundled_crops
-from bplat.model.checkpoint import build_model, load_checkpoint, seal
+from bplat.model.checkpoint import arguments_for, build_model, load_checkpoint, seal
 from bplat.model.config import VARIANTS
 from bplat.model.pixels import PixelModel
 from bplat.progress import note, short_list, warn
@@ -34,7 +33,7 @@ def find_weights(
 
     checkpoint = checkpoint or _default_checkpoint(variant, img_size, dataset)
     model, card = load_tested(checkpoint)
-    if variant and family_of(card.architecture).variant != variant:
+    if variant and card.variant != variant:
         raise BplatError(f"{checkpoint} is a {card.architecture}, not variant {variant}")
     if img_size not in (None, card.size):
         raise BplatError(f"{checkpoint} takes {card.size} px: for another size, fine-tune it with bplat train --init")
@@ -67,7 +66,7 @@ def _default_checkpoint(variant: str | None, img_size: int | None, dataset: Data
 
 def _may_be(variant: str, checkpoint: Path) -> bool:
     try:
-        return family_of(read_artifact(checkpoint).card.architecture).variant == variant
+        return read_artifact(checkpoint).card.variant == variant
     except BplatError:
         return True
 
@@ -88,7 +87,7 @@ def untrained(name: str, size: int, **arguments: Any) -> tuple[nn.Module, Card]:
     card = Card(
         name=f"{architecture.replace('bplat_', 'bplat-')}-untrained",
         architecture=architecture,
-        arguments=family_of(architecture).arguments_for(size, arguments),
+        arguments=arguments_for(architecture, size, arguments),
         size=size,
         resize="squash",
         mean=list(IMAGENET_DEFAULT_MEAN),

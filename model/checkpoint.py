@@ -6,6 +6,7 @@ import re
 from dataclasses import fields, replace
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
@@ -15,11 +16,11 @@ from timm.models import PretrainedCfg
 from timm.utils import reparameterize_model
 from torch import Tensor, nn
 
-from bplat.card import CARD_KEY, IMPORT_IT, Card, SelfTest, safetensors_metadata
+from bplat.card import CARD_KEY, IMPORT_IT, Card, SelfTest, safetensors_header, variant_of
 from bplat.errors import BplatError, first_line
 from bplat.files import write_atomically
 from bplat.images.bundled import drawn_images
-from bplat.model.config import Config
+from bplat.model.config import VARIANTS, Config, default_patch
 from bplat.model.pixels import PixelModel
 from bplat.progress import warn
 
@@ -48,6 +49,14 @@ def build_model(card: Card, *, pretrained: PretrainedCfg | None = None, **overri
             raise BplatError(f"{card.architecture} has no setting {unknown[1]}: it has {settings}") from error
         raise BplatError(f"cannot build {card.architecture} with {card.arguments}: {first_line(error)}") from error
     return reparameterize_model(model, inplace=True) if is_folded else model
+
+
+def arguments_for(architecture: str, size: int, given: dict[str, Any]) -> dict[str, Any]:
+    """A card's arguments. timm marks the architectures that are built for one size; others refuse `img_size`."""
+    if variant := variant_of(architecture):
+        return {"patch_size": default_patch(VARIANTS[variant], size), **given, "img_size": size}
+    config = timm.get_pretrained_cfg(architecture)
+    return given | {"img_size": size} if config and config.fixed_input_size else dict(given)
 
 
 def has_branches(model: nn.Module) -> bool:
@@ -129,7 +138,7 @@ def _reseal_rounded(model: nn.Module, card: Card, path: Path) -> Card:
 
 def parse_tensors(content: bytes, path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     try:
-        return load(content), safetensors_metadata(content)
+        return load(content), safetensors_header(content).get("__metadata__", {})
     except SafetensorError as error:
         cause = first_line(error) if content[8:9] == b"{" else IMPORT_IT
         raise BplatError(f"{path} is not a readable safetensors checkpoint: {cause}") from error

@@ -9,7 +9,7 @@ from importlib import import_module
 
 from bplat.errors import BplatError
 from bplat.machine import usable_cores
-from bplat.serve.logs import log_as_json, stray_output_as_json
+from bplat.serve.monitoring.logs import log_as_json, stray_output_as_json
 from bplat.serve.settings import BACKLOG, MAX_WORKERS, Settings
 from bplat.serve.signals import handle_start_up_signals, load_interruptibly
 

@@ -9,9 +9,10 @@ from pydantic import TypeAdapter, ValidationError
 from ray import serve
 
 from bplat.errors import BplatError
-from bplat.serve import create_app, watchdog
-from bplat.serve.http.errors import in_one_line
-from bplat.serve.logs import log_as_json
+from bplat.serve import create_app
+from bplat.serve.errors import in_one_line
+from bplat.serve.monitoring.logs import log_as_json
+from bplat.serve.scheduling import watchdog
 from bplat.serve.settings import read_keywords
 
 HEALTH_SECONDS = 2  # between two of Ray's checks

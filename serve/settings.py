@@ -100,7 +100,7 @@ def read_keywords(keywords: dict[str, Any]) -> Settings:
     """For a service inside another server. Any value may be given as text, as Ray's command line does."""
     from pydantic import TypeAdapter, ValidationError
 
-    from bplat.serve.http.errors import in_one_line
+    from bplat.serve.errors import in_one_line
 
     values = {key: value for key, value in keywords.items() if value is not None}
     given, name = values.pop("model", []), values.pop("name", None)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import NoReturn, TypeVar
 
-from bplat.serve.logs import flush_log
+from bplat.serve.monitoring.logs import flush_log
 
 T = TypeVar("T")
 

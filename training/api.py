@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from bplat.errors import BplatError
+from bplat.files import AnyPath
 from bplat.machine import usable_cores
 from bplat.progress import console
 from bplat.runtime.torch_backend import torch_threads
@@ -19,8 +20,6 @@ from bplat.training.run.fit import Run
 from bplat.training.run.folder import RunFolder
 from bplat.training.setup.options import Options
 from bplat.training.setup.start import new_run, resumed_run
-
-AnyPath = str | PathLike[str]
 
 
 def train(
@@ -35,7 +34,7 @@ def train(
     no_color: bool = False,
     no_mix: bool = False,
     config: AnyPath | None = None,
-    set: Mapping[str, Any] | Sequence[str] = (),  # named after --set
+    set: Mapping[str, Any] | Sequence[str] | None = None,  # named after --set
     resume: bool = False,
     overwrite: bool = False,
     device: str = "auto",
@@ -53,7 +52,7 @@ def train(
     flags |= {"flip": False} if no_flip else {}
     flags |= {"color": 0.0} if no_color else {}
     flags |= {"mixup": 0.0, "cutmix": 0.0} if no_mix else {}
-    overrides = read_overrides(Path(config) if config else None, set) | read_overrides(None, flags)
+    overrides = read_overrides(Path(config) if config else None, set or ()) | read_overrides(None, flags)
     choices = {name: os.fspath(value) if isinstance(value, PathLike) else value for name, value in choices.items()}
     options = Options(overrides=overrides, pretrained=choices.pop("pretrained", None) or None, **choices)
 

@@ -19,9 +19,8 @@ from torch.utils.data import DataLoader, Dataset
 from bplat.images.decode import decode
 from bplat.machine import usable_cores
 from bplat.training import augment
-from bplat.training.processes import Processes
+from bplat.training.processes import SIGNALS, Processes
 from bplat.training.recipe import Recipe
-from bplat.training.run.stopping import SIGNALS
 from bplat.training.setup.splits import Split
 
 Task = tuple[tuple[int, ...], Tensor]  # a step's seed, and its indices

@@ -1,6 +1,8 @@
-"""The processes of a run: one, or those that torchrun started."""
+"""The processes of a run, which are one or those that torchrun started, and the signals that ask them to stop."""
 
 import os
+import signal
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from bplat.runtime.torch_backend import torch_device
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @dataclass(frozen=True)
@@ -60,3 +64,26 @@ def join(device: str) -> Iterator[Processes]:
         yield Processes(chosen, dist.get_rank(), count)
     finally:
         dist.destroy_process_group()
+
+
+class Stopped(Exception):
+    """Ctrl-C or SIGTERM, raised between two steps."""
+
+
+@contextmanager
+def stop_requests() -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM only sets the event, so that the run can be saved. A second Ctrl-C stops at once."""
+    stop = threading.Event()
+
+    def request(number: int, _frame: object) -> None:
+        if stop.is_set() and number == signal.SIGINT and not dist.is_initialized():
+            raise KeyboardInterrupt  # not under torchrun, which passes on a Ctrl-C that its workers already got
+        stop.set()
+
+    handled = SIGNALS if threading.current_thread() is threading.main_thread() else ()  # Python allows no other
+    before = {number: signal.signal(number, request) for number in handled}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

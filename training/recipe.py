@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from bplat.errors import BplatError
+from bplat.errors import BplatError, failing_as
 
 TAUGHT_IMAGES = 125_000  # that a student is shown, counting repeats, if its usual epochs would show it fewer
 MOST_TAUGHT_EPOCHS = 100
@@ -150,10 +150,8 @@ def read_overrides(config: Path | None, settings: Mapping[str, Any] | Sequence[s
     """A TOML file's values, and over them those of each `--set KEY=VALUE`."""
     values: dict[str, Any] = {}
     if config:
-        try:
+        with failing_as(f"{config} is not a UTF-8 TOML file", tomllib.TOMLDecodeError, UnicodeDecodeError):
             values = tomllib.loads(config.read_text(encoding="utf-8-sig"))
-        except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-            raise BplatError(f"{config} is not a UTF-8 TOML file: {error}") from error
     for key, value in settings.items() if isinstance(settings, Mapping) else map(parse_setting, settings):
         if key.startswith("model."):
             values["model"] = values.get("model", {}) | {key.removeprefix("model."): value}

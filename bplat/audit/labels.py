@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from bplat.data.holdout import folds
+from bplat.data.related.holdout import folds
 from bplat.evaluation.confidence import fit_temperature
 
 FOLDS = 10

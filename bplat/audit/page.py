@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from bplat.audit.run import Audit
-from bplat.data.samples import digest
+from bplat.data.dataset import digest
 from bplat.data.tables.write import HEADER, name_cells, table_rows
 from bplat.pages import render, thumbnails
 from bplat.progress import printable

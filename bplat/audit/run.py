@@ -4,18 +4,18 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
-from os import PathLike
 from typing import Any
 
 import numpy as np
 
 from bplat.audit.labels import Separation, judge_labels
-from bplat.data.duplicates import duplicate_groups, joined
+from bplat.data.dataset import Dataset, Sample
 from bplat.data.inspection import inspected
 from bplat.data.loading import load
 from bplat.data.names import ordered
-from bplat.data.samples import Dataset, Sample
+from bplat.data.related.duplicates import duplicate_groups, joined
 from bplat.errors import BplatError, ImageError
+from bplat.files import AnyPath
 from bplat.images.decode import open_image
 from bplat.images.header import header_of
 from bplat.machine import batched, map_ahead
@@ -120,7 +120,7 @@ class Audit:
 
 
 def audit_dataset(
-    listed: Dataset, model: str | PathLike[str] | None = None, *, device: str = "auto", threads: int | None = None
+    listed: Dataset, model: AnyPath | None = None, *, device: str = "auto", threads: int | None = None
 ) -> Audit:
     with _open_network(model, device, threads) as network:
         dataset, images = inspected(listed)
@@ -154,7 +154,7 @@ def audit_dataset(
     )
 
 
-def _open_network(model: str | PathLike[str] | None, device: str, threads: int | None) -> LoadedModel:
+def _open_network(model: AnyPath | None, device: str, threads: int | None) -> LoadedModel:
     """The model whose embeddings are compared. With None it is the pretrained backbone, which needs torch."""
     if model is None:
         from bplat.model.hub import pretrained_backbone

@@ -10,7 +10,7 @@ from typer import Option
 from bplat import pretrained
 from bplat.card import Precision
 from bplat.cli.options import Device, Json, Model, Threads, Variant
-from bplat.errors import BplatError, first_line
+from bplat.errors import BplatError, failing_as
 
 if TYPE_CHECKING:
     from bplat.runtime.artifact import Artifact
@@ -80,12 +80,11 @@ def _untrained(name: str, size: int | None, patch: int | None, on_gpu: bool) -> 
     source = find_source(name)
     usual_size = BACKBONE_SIZE if is_default_backbone(source.architecture) else source.config.input_size[-1]
     size = size or (BUNDLED_SIZE if name.startswith("bplat_") else usual_size)
-    try:
+    # How a network refuses an input that does not fit it.
+    with failing_as(f"{name} cannot take {size} px", RuntimeError, AssertionError):
         network, card = untrained(
             source.architecture, size, **source.arguments | ({"patch_size": patch} if patch else {})
         )
-    except (RuntimeError, AssertionError) as error:  # how a network refuses an input that does not fit it
-        raise BplatError(f"{name} cannot take {size} px: {first_line(error)}") from error
     gate = gate_for(network, card)
     artifacts = [as_artifact(network, card), gate.graph("fp32")]
     precision: Precision = "fp16" if on_gpu else "int8"

@@ -9,10 +9,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from bplat.cli.options import DATA_HELP, Device, Json, Threads, reads_data
+from bplat.data.dataset import DataOptions, Dataset
 from bplat.data.files import suffix_of
 from bplat.data.names import SPLITS, ordered
-from bplat.data.options import DataOptions
-from bplat.data.samples import Dataset
 from bplat.files import AUDIT, TABLE, check_output, write_atomically
 from bplat.progress import note, printable
 

@@ -36,7 +36,7 @@ def import_(
     **data_options: Any,
 ) -> None:
     """Give a classifier that was trained elsewhere a model card, if it then answers as it did."""
-    flags = keywords(locals()) | {"set": set or ()}
+    flags = keywords(locals())
 
     from bplat.importing.api import import_model
 

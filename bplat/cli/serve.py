@@ -76,7 +76,7 @@ def serve(
 ) -> None:
     """Serve POST /classify. Each flag is also an environment variable, BPLAT_<FLAG>."""
     from bplat.serve.launch import serve as run
-    from bplat.serve.logs import flush_log
+    from bplat.serve.monitoring.logs import flush_log
 
     if not api_key and "BPLAT_API_KEY" in os.environ:  # most likely a secret that failed to arrive
         raise BplatError("BPLAT_API_KEY is set but empty: give it a key, or unset it to serve without one")

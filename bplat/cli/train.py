@@ -10,7 +10,7 @@ from typer import Option
 
 from bplat.card import Resize
 from bplat.cli.options import DATA_HELP, Device, Json, Threads, Variant, keywords, reads_data
-from bplat.data.options import DataOptions
+from bplat.data.dataset import DataOptions
 
 PRETRAINED_HELP = "Start from downloaded weights: a ViT's for --variant t, s or b, --arch's, or else DINOv2-small's."
 PARENT_HELP = "The timm ViT that --variant --pretrained inherits from: NAME[.TAG] or local-dir:FOLDER."
@@ -56,7 +56,7 @@ def train(
     **data_options: Any,
 ) -> None:
     """Train a classifier and leave OUT/model.safetensors."""
-    flags = keywords(locals()) | {"set": set or ()}
+    flags = keywords(locals())
 
     from bplat.runtime.artifact import read_artifact
     from bplat.training import api

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
+from bplat.data.dataset import Dataset, DataWarning
 from bplat.data.files import is_image_name, suffix_of
 from bplat.data.names import FILLER, MISSING, combined_labels, is_split_name, ordered, words_of
-from bplat.data.samples import Dataset, DataWarning
 from bplat.progress import short_list
 
 # Each of these is a real class in some data sets, so it is kept.

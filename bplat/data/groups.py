@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from bplat.data.samples import Dataset, DataWarning, Sample, count_of
+from bplat.data.dataset import Dataset, DataWarning, Sample, count_of
 from bplat.data.tables.columns import matching_title, titles_label
-from bplat.errors import BplatError
+from bplat.errors import BplatError, failing_as
 from bplat.progress import short_list
 
 FEWEST_GROUPS = 5  # to hold out a fifth of them
@@ -40,10 +40,8 @@ def with_groups(dataset: Dataset, wanted: str | None) -> Dataset:
 def _captures(dataset: Dataset, wanted: str) -> dict[str, str]:
     titles = list(dataset.spare_columns)
     no_column = f"--group {wanted} is not a spare column" + (f" (there are {short_list(titles)})" if titles else "")
-    try:
+    with failing_as(f"{no_column}, nor a regular expression", re.error):
         pattern = re.compile(wanted)
-    except re.error as error:
-        raise BplatError(f"{no_column}, nor a regular expression: {error}") from error
     if not pattern.groups:
         raise BplatError(f"{no_column}, and a pattern needs brackets round the group, as in '(.+)_'")
     return {row.name: match[1] or "" for row in dataset.rows if (match := pattern.search(row.name))}

@@ -9,9 +9,9 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
+from bplat.data.dataset import Dataset, DataWarning, Sample, count_of, skip_warnings
 from bplat.data.loading import THUMBNAIL, Identity, load
 from bplat.data.names import ordered
-from bplat.data.samples import Dataset, DataWarning, Sample, count_of, skip_warnings
 from bplat.errors import BplatError
 from bplat.progress import short_list
 

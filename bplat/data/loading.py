@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from bplat.card import Geometry
-from bplat.data.duplicates import THUMBNAIL_SIZE, duplicate_groups, joined
-from bplat.data.samples import Sample, digest
+from bplat.data.dataset import Sample, digest
+from bplat.data.related.duplicates import THUMBNAIL_SIZE, duplicate_groups, joined
 from bplat.errors import ImageError, ImageTooLargeError, UnsupportedImageError
 from bplat.images.colour import is_deep
 from bplat.images.decode import as_seen, open_image

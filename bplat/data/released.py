@@ -11,7 +11,7 @@ from functools import cache
 from itertools import product
 
 from bplat.card import Card
-from bplat.data.samples import Dataset, Sample, digest, fingerprint
+from bplat.data.dataset import Dataset, Sample, digest, fingerprint
 from bplat.errors import ImageError
 from bplat.images.decode import as_seen, open_image
 from bplat.images.header import header_of

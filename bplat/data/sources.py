@@ -1,5 +1,6 @@
 """From a `--data` value to a data set: the layout's reader, and then the rules that hold for every layout."""
 
+import io
 import shlex
 from contextlib import suppress
 from dataclasses import replace
@@ -7,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from bplat.data.checks import WRITE_A_TABLE, class_warnings, unused_annotations
+from bplat.data.dataset import DataOptions, Dataset, DataWarning, Sample, Spool, skip_warnings
 from bplat.data.files import Root, is_image_name, suffix_of
 from bplat.data.groups import with_groups
 from bplat.data.layouts.folders import read_folders
 from bplat.data.layouts.label_files import read_list, with_label_files
 from bplat.data.names import SPLITS, ordered
-from bplat.data.options import DataOptions
-from bplat.data.samples import Dataset, DataWarning, Sample, skip_warnings
 from bplat.data.tables.text import TABLE_SUFFIXES
-from bplat.errors import BplatError
+from bplat.errors import BplatError, failing_as
+from bplat.files import cache_folder
 from bplat.progress import short_list, warn
 
 
@@ -79,11 +80,9 @@ def _read(path: Path, root: Root, options: DataOptions, need_train: bool) -> Dat
     if not path.exists():
         if download not in ("cifar10", "cifar100"):
             raise BplatError(f"no such file or folder: {path}")
-        from bplat.data.layouts.cifar import read_cifar  # torchvision is not in the base install
-
-        dataset = read_cifar(download)
+        dataset = _read_cifar(download)
     elif shards := _shards(root) if path.is_dir() else [path] * (suffix_of(path.name) == ".parquet"):
-        from bplat.data.layouts.parquet import read_parquet  # nor is pyarrow
+        from bplat.data.layouts.parquet import read_parquet  # pyarrow is not in the base install
 
         dataset = read_parquet(root, shards, options, need_train)
     elif path.is_dir():
@@ -112,3 +111,19 @@ def _why_unusable(split: str, dataset: Dataset) -> str:
     if train_labels and not labels & train_labels and (split == "test" or len(labels) == 1):
         return f"the {split} split has none of the training classes, only {short_list(ordered(labels))}"
     return ""
+
+
+def _read_cifar(name: str) -> Dataset:
+    """CIFAR-10 or CIFAR-100, downloaded and checksummed by torchvision."""
+    from torchvision import datasets  # it is not in the base install
+
+    source = datasets.CIFAR10 if name == "cifar10" else datasets.CIFAR100
+    spool, rows = Spool(), []
+    for split in ("train", "test"):
+        with failing_as(f"cannot download {name}", OSError, RuntimeError):
+            images = source(cache_folder() / "datasets", train=split == "train", download=True)
+        for number, (image, label) in enumerate(images):
+            image.save(encoded := io.BytesIO(), "BMP")
+            packed = spool.add(encoded.getvalue())
+            rows.append(Sample(f"{split}#{number}", images.classes[label], name, packed=packed, split=split))
+    return Dataset(rows, "downloaded by torchvision", name, images.classes)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bplat.card import Card
-from bplat.data.samples import Sample
+from bplat.data.dataset import Sample
 from bplat.data.tables.spreadsheet import to_cell, write_csv
 from bplat.evaluation.accuracy import Interval, Z, effective_size, numbered
 from bplat.runtime.predictions import top_predictions

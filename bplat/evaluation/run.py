@@ -4,24 +4,22 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import compress
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bplat.card import Card
+from bplat.data.dataset import DataOptions, Dataset, Sample, count_of
 from bplat.data.loading import Identity, group_names, load
-from bplat.data.options import DataOptions
-from bplat.data.samples import Dataset, Sample, count_of
-from bplat.data.seen import ImageRecord, for_scoring, trained_on
+from bplat.data.related.seen import ImageRecord, for_scoring, trained_on
 from bplat.data.sources import open_dataset
 from bplat.errors import BplatError
 from bplat.evaluation.accuracy import numbered
 from bplat.evaluation.answers import Answer, answer_for, compare, write_mistakes
 from bplat.evaluation.confidence import alarms_for
 from bplat.evaluation.summary import Evaluation, WholeSplit, summarise
-from bplat.files import MISTAKES, check_output
+from bplat.files import MISTAKES, AnyPath, check_output
 from bplat.machine import batched
 from bplat.progress import note, short_list, warn
 from bplat.runtime.loaded import LoadedModel
@@ -29,8 +27,6 @@ from bplat.runtime.loaded import LoadedModel
 SPLITS = ("auto", "test", "val", "train", "all")
 BATCH = 32
 MOST_COMPARED = 10_000  # images of a train split; decoding more would take far longer than scoring
-
-AnyPath = str | PathLike[str]
 
 
 def evaluate(

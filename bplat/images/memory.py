@@ -1,4 +1,4 @@
-"""What decoding an image will take, from its header. `python -m benchmarks.decoding` checks these figures."""
+"""What decoding an image will take, from its header. A test holds these figures above what is measured."""
 
 from PIL import Image
 

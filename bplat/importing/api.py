@@ -11,13 +11,12 @@ import torch
 from torch import nn
 
 from bplat.card import Card, Interpolation, Precision, Resize
-from bplat.data.options import DataOptions
-from bplat.data.sources import open_dataset
-from bplat.errors import BplatError, first_line
+from bplat.data.dataset import DataOptions
+from bplat.errors import BplatError, failing_as
 from bplat.evaluation.run import evaluate
-from bplat.export.api import export_checked
+from bplat.export.api import gate_for, open_data, write_if_it_passes
 from bplat.export.gate.checks import Report
-from bplat.files import IMPORTED, ONNX, check_output, replacing
+from bplat.files import IMPORTED, ONNX, AnyPath, check_output, replacing
 from bplat.importing import proof
 from bplat.importing.conversion import convert
 from bplat.importing.preprocessing import Numbers, Pipeline, Preprocessing, Taken, measure, parse_number, parse_numbers
@@ -28,8 +27,6 @@ from bplat.model.checkpoint import serialise
 from bplat.progress import printable
 from bplat.runtime.torch_backend import torch_threads
 from bplat.training.recipe import parse_setting
-
-AnyPath = str | PathLike[str]
 
 FLAGS = "the flags"
 MEASURED_IMAGES = 24  # of which about one in four tells how a crop is rounded
@@ -61,7 +58,7 @@ def import_model(
     *,
     transform: Pipeline | None = None,
     arch: str | None = None,
-    set: Mapping[str, Any] | Sequence[str] = (),
+    set: Mapping[str, Any] | Sequence[str] | None = None,
     classes: AnyPath | Sequence[str] | None = None,
     img_size: int | None = None,
     resize: Resize | None = None,
@@ -74,7 +71,7 @@ def import_model(
     precision: Precision = "fp32",
     threads: int | None = None,
     on_report: Callable[[ImportReport], object] | None = None,
-    **reading: Any,
+    **data_options: Any,
 ) -> Path:
     """Do what `bplat import` does, and return the file's path. If a check fails, raise and write nothing.
 
@@ -82,14 +79,14 @@ def import_model(
     either way: pass `print` to see it. The other keywords are the command's flags.
     """
     out, threads = Path(out), threads or usable_cores()
-    as_checkpoint = _check_target(out, source, precision, data)
+    as_checkpoint = _check_target(out, source, precision)
     colours = parse_numbers("--mean", mean), parse_numbers("--std", std)
     flags = Preprocessing(img_size, resize, parse_number("--crop-pct", crop_pct), interpolation, *colours, bgr or None)
     names = _read_classes(classes)
-    samples = open_dataset(Path(data), DataOptions(**reading), need_train=False).samples if data else []
+    dataset = open_data(data, DataOptions(**data_options), precision)
 
     with torch_threads(threads), torch.random.fork_rng(devices=[]), replacing(out) as scratch:
-        opened = open_source(source, arch, _arguments(set), img_size, as_checkpoint)
+        opened = open_source(source, arch, _arguments(set or ()), img_size, as_checkpoint)
         if as_checkpoint and not isinstance(opened.network, Weights):
             raise BplatError("only a network that timm builds can be a checkpoint: write this one to FILE.onnx")
         if transform:
@@ -106,16 +103,15 @@ def import_model(
             scratch.write_bytes(serialise(model, card))
         elif not checks.failures:
             images = GATE_IMAGES if precision == "fp32" else None
-            gate = export_checked(
-                model, card, scratch, precision=precision, data=data, images=images, threads=threads, **reading
-            )
-            checks = Report(checks.checks + gate.checks, checks.notes + gate.notes, gate.advice)
+            gate = gate_for(model, card, precision, dataset, images, threads=threads)
+            gated = write_if_it_passes(gate, scratch, precision)
+            checks = Report(checks.checks + gated.checks, checks.notes + gated.notes, gated.advice)
 
         # Images of other classes can still calibrate int8, and take part in the proof.
-        if unknown := sorted({sample.label for sample in samples}.difference(card.classes)):
+        if dataset and (unknown := sorted(dataset.labels().difference(card.classes))):
             checks.notes.append(printable(f"no accuracy, since the model has no class {unknown[0]!r}"))
         elif data and not checks.failures:
-            score = evaluate(scratch, data, device="cpu", threads=threads, **reading)
+            score = evaluate(scratch, data, device="cpu", threads=threads, **data_options)
             top1, advice = score.top1, "if it used to do better, check the flags and the classes' order"
             checks.notes.append(f"top-1 {top1:.1%} on {score.images:,} images: {advice}")
         if not is_proved and top1 is None:
@@ -127,15 +123,13 @@ def import_model(
     return out
 
 
-def _check_target(out: Path, source: AnyPath | nn.Module, precision: Precision, data: AnyPath | None) -> bool:
+def _check_target(out: Path, source: AnyPath | nn.Module, precision: Precision) -> bool:
     """Returns whether `out` is a checkpoint."""
     if out.suffix not in (".onnx", ".safetensors"):
         raise BplatError(f"--out must end in .onnx or .safetensors, not {out.name!r}")
     as_checkpoint = out.suffix == ".safetensors"
     if as_checkpoint and precision != "fp32":
         raise BplatError(f"a checkpoint is fp32: for {precision}, write FILE.onnx")
-    if precision == "int8" and data is None:
-        raise BplatError("int8 calibrates on training images: pass --data")
     check_output(out, IMPORTED if as_checkpoint else ONNX, None if isinstance(source, nn.Module) else source)
     return as_checkpoint
 
@@ -154,10 +148,8 @@ def _read_classes(classes: AnyPath | Sequence[str] | None) -> list[str] | None:
         return None if classes is None else [str(name) for name in classes]
     if str(classes) == "imagenet":
         return imagenet_classes()
-    try:
+    with failing_as(f"cannot read {classes} as UTF-8 text, with a name a line", UnicodeDecodeError, OSError):
         names = [line.strip() for line in Path(classes).read_text("utf-8-sig").rstrip().split("\n")]
-    except (UnicodeDecodeError, OSError) as error:
-        raise BplatError(f"cannot read {classes} as UTF-8 text, with a name a line: {first_line(error)}") from error
     if "" in names:
         raise BplatError(f"line {names.index('') + 1} of {classes} is blank, and each line must name a class")
     if names[0].startswith(("{", "[")):
@@ -181,9 +173,7 @@ def _settle(
     assert classes is not None and preprocessing.mean and preprocessing.std
     if len(classes) < 2:
         raise BplatError("a classifier needs at least two classes, each with an output of its own")
-    try:
+    with failing_as("bplat cannot preprocess as this model needs", ValueError):
         geometry = preprocessing.geometry()
         card = Card(name, "onnx", {}, geometry.size, "squash", preprocessing.mean, preprocessing.std, classes, True)
-    except ValueError as error:
-        raise BplatError(f"bplat cannot preprocess as this model needs: {error}") from error
     return preprocessing, card.with_geometry(geometry), {"classes": (classes, origin)} | taken

@@ -10,16 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from bplat.card import Card
-from bplat.errors import BplatError, first_line
+from bplat.errors import BplatError, failing_as
 from bplat.export.exporter import with_card
 from bplat.export.traced import trace
-from bplat.families import family_of
 from bplat.importing.graph import ForeignGraph, adapt, check_scores
 from bplat.importing.preprocessing import Inputs, Preprocessing
 from bplat.importing.sources import Source
 from bplat.importing.weights import Weights, build_with, for_rgb
 from bplat.machine import release_freed_memory
-from bplat.model.checkpoint import seal
+from bplat.model.checkpoint import arguments_for, seal
 from bplat.model.pixels import PixelModel
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import BackendOptions, Logits, Pixels
@@ -40,7 +39,7 @@ def convert(source: Source, card: Card, preprocessing: Preprocessing, threads: i
     network, colour_matrix = source.network, preprocessing.colour_matrix(source.channels)
     example = preprocessing.normalise(np.zeros((2, card.size, card.size, 3), np.uint8), source.channels)
     if isinstance(network, Weights):
-        arguments = family_of(network.architecture).arguments_for(card.size, network.arguments)
+        arguments = arguments_for(network.architecture, card.size, network.arguments)
         model, card = build_with(network, replace(card, architecture=network.architecture, arguments=arguments))
         module = ForeignModule(network.module or model, card, example)
         model, card = for_rgb(model, card, colour_matrix)
@@ -73,11 +72,8 @@ class ForeignModule(nn.Module):
     def __init__(self, module: nn.Module, card: Card, example: Inputs) -> None:
         super().__init__()
         self.module, self.training, name = module, False, card.architecture
-        try:
-            with torch.no_grad():
-                output = self(torch.from_numpy(example))
-        except Exception as error:  # it is the user's code
-            raise BplatError(f"{name} does not run on {list(example.shape)}: {first_line(error)}") from error
+        with failing_as(f"{name} does not run on {list(example.shape)}", Exception), torch.no_grad():  # the user's code
+            output = self(torch.from_numpy(example))
         if not isinstance(output, Tensor):
             raise BplatError(f"{name} gives a {type(output).__name__}, and not one tensor with a score for each class")
         check_scores(f"of {name}", list(output.shape))

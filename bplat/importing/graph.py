@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 from bplat.card import CARD_KEY, Card, Embedding, Export
-from bplat.errors import BplatError, first_line
+from bplat.errors import BplatError, failing_as, first_line
 from bplat.export.gate.structure import FORBIDDEN
 from bplat.export.graph import OPSET, Graph
 from bplat.export.traced import fold_shapes
@@ -112,10 +112,9 @@ class ForeignGraph:
         image = self._input
         inputs = np.resize(inputs, (image.batch or 1, *inputs.shape[1:]))
         inputs = inputs if image.channels_first else inputs.transpose(0, 2, 3, 1)
-        try:
+        # ONNX Runtime's exceptions share no base class.
+        with failing_as("ONNX Runtime cannot run the graph", Exception):
             return self._session.run(names, {image.name: inputs.round().astype(np.uint8) if image.is_uint8 else inputs})
-        except Exception as error:  # ONNX Runtime's exceptions share no base class
-            raise BplatError(f"ONNX Runtime cannot run the graph: {first_line(error)}") from error
 
 
 def adapt(
@@ -162,7 +161,7 @@ def _upgraded(model: onnx.ModelProto, logits: str) -> onnx.ModelProto:
         if helper.make_opsetid("", OPSET) not in model.opset_import:
             model = onnx.version_converter.convert_version(model, OPSET)
     except (RuntimeError, onnx.version_converter.ConvertError) as error:
-        raise BplatError(f"cannot convert the graph: export it at opset {OPSET} ({first_line(error)})") from error
+        raise BplatError(f"cannot convert the graph, so export it at opset {OPSET}: {first_line(error)}") from error
     return onnx.compose.add_prefix(model, PREFIX, inplace=True)
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from bplat.card import Geometry, Interpolation, Resize, Rounding
-from bplat.errors import BplatError, first_line
+from bplat.errors import BplatError, failing_as
 from bplat.images.fit import fit
 from bplat.runtime.backend import Pixels
 
@@ -95,10 +95,9 @@ def parse_numbers(flag: str, given: Numbers | None) -> list[float] | None:
 
 
 def run_pipeline(pipeline: Pipeline, images: Sequence[Image.Image]) -> Inputs:
-    try:
+    # It is the user's code, or a library's.
+    with failing_as("the source's preprocessing gives no input of one size", Exception):
         outputs = np.stack([np.asarray(pipeline(image), np.float32).squeeze() for image in images])
-    except Exception as error:  # it is the user's code, or a library's
-        raise BplatError(f"the source's preprocessing gives no input of one size: {first_line(error)}") from error
     if outputs.ndim == 3:
         outputs = outputs[:, None]
     elif outputs.ndim == 4 and outputs.shape[3] == 3:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from bplat.errors import BplatError
 from bplat.export.gate.checks import Report, at_least, at_most
-from bplat.images.bundled import FOLDER
+from bplat.images import bundled
 from bplat.images.fit import to_input
 from bplat.importing.conversion import Converted
 from bplat.importing.preprocessing import Preprocessing, run_pipeline
@@ -29,9 +29,7 @@ KEEP_CLASS = 0.98
 @cache
 def photographs() -> list[bytes]:
     """JPEG files of many shapes, since how a crop is rounded depends on the shape."""
-    originals = sorted((file for file in FOLDER.iterdir() if file.name.endswith(".jpg")), key=str)
-    photos = [Image.open(io.BytesIO(file.read_bytes())).convert("RGB") for file in originals]
-    generator, contents = random.Random(0), []
+    photos, generator, contents = bundled.photographs(), random.Random(0), []
     for index in range(PHOTOGRAPHS):
         photo = photos[index % len(photos)]
         width, height = (generator.randint(side * 2 // 3, side) for side in photo.size)

@@ -3,7 +3,6 @@
 import copy
 from dataclasses import dataclass, field
 from operator import itemgetter
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from torchvision.transforms import Compose, Grayscale
 
 from bplat.card import Card
 from bplat.errors import BplatError, first_line
-from bplat.files import CHECKPOINT
+from bplat.files import CHECKPOINT, AnyPath
 from bplat.importing.graph import GraphInput, read_graph
 from bplat.importing.preprocessing import Pipeline, Preprocessing
 from bplat.importing.weights import Weights, read_tensors
@@ -36,7 +35,7 @@ class Source:
 
 
 def open_source(
-    source: str | PathLike[str] | nn.Module,
+    source: AnyPath | nn.Module,
     arch: str | None,
     arguments: dict[str, Any],
     img_size: int | None,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jinja2
 
-from bplat.data.samples import Sample
+from bplat.data.dataset import Sample
 from bplat.errors import ImageError
 from bplat.images.data_uri import image_uri
 from bplat.images.decode import decode

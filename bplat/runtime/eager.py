@@ -45,7 +45,7 @@ class EagerReference:
 
         def route(router: Router, inputs: tuple[Tensor], own: Tensor) -> Tensor:
             (qk,) = inputs
-            scores.append(router.cosines(qk) - tie_break(qk.shape[3]))
+            scores.append(router.cosines(qk) - tie_break(qk.shape[3]).to(qk.device))
             picks.append(own if pinned is None else torch.from_numpy(pinned[:, len(picks)]))
             return picks[-1]
 
@@ -55,7 +55,7 @@ class EagerReference:
                     hooks.enter_context(layer.router.register_forward_hook(route))
                     hooks.enter_context(layer.softmax.register_forward_hook(lambda *call: attention.append(call[2])))
             logits, embeddings = self._eager.outputs(images)
-        routing = [torch.stack(layers, 1).numpy() for layers in (picks, attention, scores) if layers]
+        routing = [torch.stack(layers, 1).cpu().numpy() for layers in (picks, attention, scores) if layers]
         return Outputs(logits, embeddings, *routing)
 
     @torch.no_grad()

@@ -3,7 +3,6 @@
 import timeit
 from collections.abc import Callable
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path
 from threading import Lock
 from typing import Any, Self
@@ -12,7 +11,7 @@ import numpy as np
 
 from bplat import pretrained
 from bplat.errors import BplatError, LackingError
-from bplat.families import family_of
+from bplat.files import AnyPath
 from bplat.machine import release_freed_memory, usable_cores
 from bplat.progress import note
 from bplat.runtime.artifact import Artifact, read_artifact
@@ -40,7 +39,7 @@ class LoadedModel:
 
     def __init__(
         self,
-        path: str | PathLike[str] | Artifact | None = None,
+        path: AnyPath | Artifact | None = None,
         *,
         backend: str = "auto",
         device: str = "auto",
@@ -83,7 +82,7 @@ class LoadedModel:
         release_freed_memory()
 
     @classmethod
-    def for_command(cls, path: str | PathLike[str] | None, backend: str = "auto", **options: Any) -> Self:
+    def for_command(cls, path: AnyPath | None, backend: str = "auto", **options: Any) -> Self:
         """It prints the notes, and runs a checkpoint eagerly, since compiling would take longer."""
         eager = backend == "torch" or (path is not None and Path(path).suffix == ".safetensors")
         model = cls(path, backend=backend, precision="fp32" if eager else "auto", **options)
@@ -159,7 +158,7 @@ class LoadedModel:
 def _lacks(artifact: Artifact) -> dict[str, str]:
     """Which of clusters, embeddings and the mark for unfamiliar images the model cannot give, and why."""
     card, lacks = artifact.card, {}
-    if not family_of(card.architecture).has_clusters(card.arguments):
+    if not card.has_clusters:
         lacks["clusters"] = f"This {card.architecture} has no cluster heads, and only those form clusters."
     elif artifact.kind == "engine":
         lacks["clusters"] = "An engine does not expose its clusters. Use the ONNX file that it was built from."

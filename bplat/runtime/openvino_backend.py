@@ -7,7 +7,7 @@ from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
-from bplat.errors import UnavailableError, first_line
+from bplat.errors import UnavailableError, failing_as
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import BackendOptions, Outputs, Pixels, in_buckets
 from bplat.runtime.onnx_file import output_widths, served_graph
@@ -44,14 +44,12 @@ class OpenVino:
             "NUM_STREAMS": str(options.callers),
             "ENABLE_CPU_PINNING": False,
         }
-        try:
+        with failing_as("OpenVINO cannot load the graph", RuntimeError, kind=UnavailableError):
             core = _core()
             model = core.read_model(served_graph(artifact).SerializeToString())
             # Only with every shape fixed does it fold the transposes away, which gains more than batching would.
             model.reshape([self._batch, artifact.card.size, artifact.card.size, 3])
             self._compiled = core.compile_model(model, "CPU", settings)
-        except RuntimeError as error:
-            raise UnavailableError(f"OpenVINO cannot load the graph: {first_line(error)}") from error
         self._local = threading.local()
 
     def run(self, images: Pixels) -> Outputs:

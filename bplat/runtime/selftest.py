@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from bplat.card import Card, PhotoTest, Precision, Tolerance
-from bplat.errors import BplatError, first_line
+from bplat.errors import BplatError, failing_as
 from bplat.images.bundled import drawn_images, lossless_crops
 from bplat.runtime.backend import Backend, Outputs, Pixels
 from bplat.runtime.tolerance import Expectation, Reference, keeps_class, measures, spread
@@ -48,13 +48,12 @@ def check_answers(run: Callable[[Pixels], Outputs], card: Card, size: int, where
     batches = -(-len(images) // size)
     order = np.arange(batches * size) % len(images)
     failure = f"{card.name} failed its self-test {where}, at batch {size}"
-    try:
+    # How a model refuses an input that does not fit it.
+    with failing_as(failure, RuntimeError, AssertionError, ValueError, kind=SelfTestError):
         found = Outputs.join([run(batch) for batch in np.split(images[order], batches)])
         if found.logits.shape[1:] != (len(card.classes),):
             raise ValueError(f"it gives {found.logits.shape[1]} logits for {len(card.classes)} classes")
         results = measures(found, expected[order], tolerance)
-    except (RuntimeError, AssertionError, ValueError) as error:  # how a model refuses an input that does not fit it
-        raise SelfTestError(f"{failure}: {first_line(error)}") from error
 
     if not (card.export and card.export.self_test):  # the drawn images have no bound on the worst of them
         changed = 1 - keeps_class(found.logits, expected.logits[order], 2 * tolerance.median[0]).mean()

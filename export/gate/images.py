@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bplat.card import Card
+from bplat.data.dataset import Dataset, Sample
 from bplat.data.loading import load
-from bplat.data.samples import Dataset, Sample
-from bplat.data.seen import for_scoring, split_by_card
+from bplat.data.related.seen import for_scoring, split_by_card
 from bplat.errors import BplatError
 from bplat.images.bundled import bundled_crops, drawn_images
 from bplat.runtime.backend import Pixels

@@ -10,14 +10,12 @@ from torch import nn
 
 from bplat.card import Card, PhotoTest, Precision
 from bplat.export.exporter import to_graph, with_card
-from bplat.export.gate.accuracy import check_accuracy, check_agreement
 from bplat.export.gate.checks import Check, Report, at_most, none_of
+from bplat.export.gate.comparison import check_accuracy, check_agreement, check_levels, compare, in_batches
 from bplat.export.gate.gpu_rounding import rounding_session
 from bplat.export.gate.graph_reference import GraphReference
 from bplat.export.gate.images import GateImages, flat_images
-from bplat.export.gate.levels import check_levels, compare, in_batches
 from bplat.export.gate.structure import check_structure
-from bplat.families import family_of
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import Backend, BackendOptions, Logits, Pixels
 from bplat.runtime.eager import EagerReference
@@ -205,6 +203,6 @@ def _differing_fields(card: Card, checkpoint: Card) -> list[str]:
     assert card.export
     if checkpoint.familiarity and not card.export.embedding:  # no image could be marked as unfamiliar
         differing.append("export.embedding")
-    if family_of(checkpoint.architecture).has_clusters(checkpoint.arguments) and not card.export.probes:
+    if checkpoint.has_clusters and not card.export.probes:
         differing.append("export.probes")  # the pinned level would be skipped
     return differing

@@ -13,10 +13,9 @@ from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 
 from bplat import __version__
-from bplat.serve.http import explain, page, platforms, routes
-from bplat.serve.http.errors import error_reply
+from bplat.serve.errors import error_reply
+from bplat.serve.http import explain, page, protocols, routes, schemas
 from bplat.serve.http.middleware import Guard, RootPath
-from bplat.serve.oip import routes as oip_routes
 from bplat.serve.service import Service
 
 
@@ -44,11 +43,9 @@ def build_app(service: Service, owns_models: bool = False) -> FastAPI:
         lifespan=lifespan if owns_models else None,
     )
     app.state.service = service
-    app.include_router(routes.router)
-    app.include_router(explain.router)
-    app.include_router(oip_routes.router)
-    app.include_router(platforms.vertex_router())
-    app.include_router(platforms.router)
+    foreign = [protocols.v2, protocols.vertex_router(), protocols.v1]  # Vertex AI's may look like v1's
+    for router in (routes.router, explain.router, protocols.router, *foreign):
+        app.include_router(router, responses=schemas.REFUSALS)
     app.include_router(page.router)
     app.mount("/page", StaticFiles(directory=page.PAGE))
     app.mount("/docs", StaticFiles(directory=page.SWAGGER_UI))

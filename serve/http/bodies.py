@@ -15,7 +15,7 @@ from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
-from bplat.serve.http.errors import Refusal
+from bplat.serve.errors import Refusal
 
 JSON_OBJECT = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
 MAX_VALUES = 50_000  # each becomes a Python object thirty times its size, and the parser holds up every other thread

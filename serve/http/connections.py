@@ -11,8 +11,8 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from bplat.serve.http.errors import error_reply
-from bplat.serve.logs import log
+from bplat.serve.errors import error_reply
+from bplat.serve.monitoring.logs import log
 from bplat.serve.settings import MIB
 
 MAX_HEADER_BYTES = MIB

@@ -8,9 +8,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from bplat.serve.call import Call
-from bplat.serve.http.errors import CALLER_GONE, Refusal
-from bplat.serve.pending import PendingRequest
+from bplat.serve.errors import CALLER_GONE, Refusal
+from bplat.serve.request import Call, PendingRequest
 from bplat.serve.service import Service
 from bplat.serve.settings import MIB
 
@@ -20,6 +19,8 @@ DISCARD_SECONDS = 2
 
 
 class Exchange(Call):
+    pending: PendingRequest  # by the time that a route with a body runs
+
     def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
         super().__init__(service, dict(scope["headers"]))
         self.path: str = scope["path"].removeprefix(scope.get("root_path", ""))
@@ -34,7 +35,7 @@ class Exchange(Call):
             raise Refusal(413, f"the body is past the limit of {self.service.settings.max_body_mib} MiB")
 
     async def upload(self, pending: PendingRequest) -> None:
-        """Read the whole body within the limits. A route then takes it from `body_of`."""
+        """Read the whole body within the limits. A route then takes it from `body`."""
         self.pending, gathered, body = pending, bytearray(), b""
         while self._unread:
             message = await self.receive()
@@ -86,14 +87,9 @@ class Exchange(Call):
         await self.send({"type": "http.response.body"})
 
 
+def exchange_of(request: Request) -> Exchange:
+    return request.scope[SCOPE_KEY]
+
+
 def service_of(request: Request) -> Service:
-    return request.scope[SCOPE_KEY].service
-
-
-def body_of(request: Request) -> bytes:
-    return request.scope[SCOPE_KEY].body
-
-
-def pending_of(request: Request) -> PendingRequest:
-    """For a route that takes a body."""
-    return request.scope[SCOPE_KEY].pending
+    return exchange_of(request).service

@@ -16,18 +16,17 @@ from bplat.explain import VIEW_OF_OPTION
 from bplat.explain.evidence import Occlusion
 from bplat.explain.maps import parse_query, read_maps
 from bplat.images.fit import Box
+from bplat.serve.errors import Refusal
 from bplat.serve.http import schemas
-from bplat.serve.http.errors import Refusal
-from bplat.serve.http.exchange import pending_of, service_of
-from bplat.serve.http.routes import ImageRequest, classified, read_request
+from bplat.serve.http.routes import ImageRequest, read_request
 from bplat.serve.http.schemas import ExplainParameters
-from bplat.serve.served_model import ImageInput, ImageOutputs, ServedModel
+from bplat.serve.service import ImageInput, ImageOutputs, ServedModel
 
 GPU_PASSES = 16  # at a time
 TRIAL = 0.1  # of the time allowed. The pace is judged only after it, so one slow pass does not coarsen a map.
 HEADROOM = 1.25  # how much slower the passes to come may be
 
-router = APIRouter(responses=schemas.REFUSALS)
+router = APIRouter()
 
 
 @router.post("/explain", response_model=schemas.Explained, openapi_extra=schemas.one_image(ExplainParameters))
@@ -36,7 +35,7 @@ async def explain(request: Request) -> Response:
     asked = await read_request(request, ExplainParameters)
     view, given = asked.parameters.view, asked.parameters.model_fields_set
     asked.ignored.extend(name for name, its_view in VIEW_OF_OPTION.items() if name in given and its_view != view)
-    fields = await _maps(asked) if view == "maps" else await _evidence(asked, request)
+    fields = await _maps(asked) if view == "maps" else await _evidence(asked)
     return asked.reply(fields)
 
 
@@ -47,22 +46,22 @@ async def _maps(asked: ImageRequest[ExplainParameters]) -> dict[str, Any]:
     outputs = await model.explain_thread.call(partial(model.loaded.run_with_routing, image.pixels[None]))
     maps = read_maps(outputs, image.view, point, parameters.layer, parameters.head)
     (answer,) = model.answers(outputs)
-    return classified(answer, model, parameters) | {"maps": maps}
+    return asked.answer(answer, recorded=False) | {"maps": maps}
 
 
-async def _evidence(asked: ImageRequest[ExplainParameters], request: Request) -> dict[str, Any]:
-    model, parameters, service = asked.model, asked.parameters, service_of(request)
+async def _evidence(asked: ImageRequest[ExplainParameters]) -> dict[str, Any]:
+    model, parameters, service = asked.model, asked.parameters, asked.pending.service
     image = await _decode(asked)
     occlusion = Occlusion(image.pixels, image.view, model.card, parameters.label)
 
     # A map is let in only while half of the places are free, and takes a quarter at most: the rest are for /classify.
     places = service.settings.max_pending_images
     service.limits.images.check(coming=places // 2)
-    pending_of(request).charge_model(min(len(occlusion), places // 4))
+    asked.pending.charge_model(min(len(occlusion), places // 4))
 
     occlusion, answers = await _run_passes(occlusion, model, asked.deadline)
     evidence = occlusion.evidence([answer.logits for answer in answers])
-    return classified(answers[0], model, parameters) | {"evidence": evidence}
+    return asked.answer(answers[0], recorded=False) | {"evidence": evidence}
 
 
 async def _run_passes(

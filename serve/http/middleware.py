@@ -6,11 +6,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from bplat.serve.http.errors import Refusal, error_reply
+from bplat.serve.errors import Refusal, error_reply
 from bplat.serve.http.exchange import SCOPE_KEY, Exchange
-from bplat.serve.http.platforms import vertex_health_route
+from bplat.serve.http.protocols import vertex_health_route
 from bplat.serve.http.routes import classify
-from bplat.serve.pending import admit
+from bplat.serve.request import admit
 from bplat.serve.service import Service
 
 PUBLIC = re.compile(r"/?|/(page|docs)/[\w.-]+|/docs|/openapi\.json")  # like the health routes, they need no key

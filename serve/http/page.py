@@ -14,7 +14,7 @@ from bplat.card import Geometry
 from bplat.images.data_uri import image_uri
 from bplat.images.fit import Box, field_of_view
 from bplat.runtime.backend import Pixels
-from bplat.serve.http.routes import classified, read_request
+from bplat.serve.http.routes import read_request
 from bplat.serve.http.schemas import ClassifyParameters
 from bplat.serve.scheduling.decoder import Target
 
@@ -71,10 +71,7 @@ async def preview(request: Request) -> Response:
         image, view = await asked.decode(Target(PREVIEW_SIZE // 2, draw, model.metrics.decode))
         png = await threads.call(partial(image_uri, Image.fromarray(fitted.pixels), "PNG"))
         images = {"image": image, "view": view, "input": {"image": png, "view": fitted.view}}
-    (answer,) = await model.infer([fitted.pixels], asked.deadline)
-    return asked.reply(
-        (classified(answer, model, parameters) if parameters.repeated else asked.answer(answer)) | images
-    )
+    return asked.reply(asked.answer(await asked.infer(fitted.pixels), recorded=not parameters.repeated) | images)
 
 
 def draw_preview(upright: Image.Image, geometry: Geometry) -> tuple[str, Box]:

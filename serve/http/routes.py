@@ -13,21 +13,22 @@ from starlette.responses import Response
 
 from bplat.errors import ImageError
 from bplat.progress import printable
-from bplat.runtime.predictions import Prediction, top_predictions
+from bplat.runtime.backend import Pixels
+from bplat.runtime.predictions import top_predictions
+from bplat.serve.errors import Refusal, in_one_line
 from bplat.serve.http import bodies, schemas
-from bplat.serve.http.errors import Refusal, in_one_line
-from bplat.serve.http.exchange import body_of, pending_of, service_of
+from bplat.serve.http.exchange import exchange_of, service_of
 from bplat.serve.http.schemas import ClassifyParameters, Parameters
-from bplat.serve.pending import PendingRequest
+from bplat.serve.request import PendingRequest
 from bplat.serve.scheduling.decoder import Decoder, Target
-from bplat.serve.served_model import ImageOutputs, ServedModel
+from bplat.serve.service import ImageOutputs, ServedModel
 
 P = TypeVar("P", bound=Parameters, covariant=True)
 T = TypeVar("T")
 
 MAX_IGNORED = 64  # names listed in a reply
 
-router = APIRouter(responses=schemas.REFUSALS)
+router = APIRouter()
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,11 +48,18 @@ class ImageRequest(Generic[P]):
             raise image
         return image
 
-    def answer(self: "ImageRequest[ClassifyParameters]", outputs: ImageOutputs, file: int = 0) -> dict[str, Any]:
-        """The reply's fields for one of the files, whose answer is recorded."""
+    async def infer(self, pixels: Pixels) -> ImageOutputs:
+        return (await self.model.infer([pixels], self.deadline))[0]
+
+    def answer(
+        self: "ImageRequest[ClassifyParameters]", outputs: ImageOutputs, file: int = 0, recorded: bool = True
+    ) -> dict[str, Any]:
+        """The reply's fields for one of the files."""
         ranked = top_predictions(outputs.logits, self.model.card, self.parameters.top_k)
-        self.pending.record_answer(self.files[file].data, ranked[0], outputs, alone=len(self.files) == 1)
-        return _fields(ranked, outputs, self.parameters)
+        if recorded:
+            self.pending.record_answer(self.files[file].data, ranked[0], outputs, alone=len(self.files) == 1)
+        fields = {"predictions": [vars(each) for each in ranked if not each.score < self.parameters.min_score]}
+        return fields if outputs.unfamiliar is None else fields | {"unfamiliar": outputs.unfamiliar}
 
     def reply(self, fields: dict[str, Any], identified: bool = True) -> Response:
         content = self.model.identity | fields if identified else fields
@@ -67,7 +75,8 @@ async def read_request(
     model_name: str | None = None,
 ) -> ImageRequest[P]:
     """Read the images and the parameters, and charge the request to the model that its route or they name."""
-    service, pending, body = service_of(request), pending_of(request), body_of(request)
+    exchange = exchange_of(request)
+    service, pending, body = exchange.service, exchange.pending, exchange.body
     form = parser(body) if bodies.is_raw(body) else await service.decoder.parse(parser, body)
     parameters, ignored = _read_parameters(kind, request.scope["query_string"], form.fields)
     model = pending.use_model(model_name or parameters.model)
@@ -75,13 +84,13 @@ async def read_request(
     return ImageRequest(pending, form.files, parameters, ignored, service.decoder, model, pending.deadline)
 
 
+@router.post("/invocations", response_model=schemas.Classified, openapi_extra=schemas.one_image(ClassifyParameters))
 @router.post("/classify", response_model=schemas.Classified, openapi_extra=schemas.one_image(ClassifyParameters))
 async def classify(request: Request) -> Response:
-    """One image: the multipart field `file`, the raw body, or JSON with base64."""
+    """One image: the multipart field `file`, the raw body, or JSON with base64. /invocations is SageMaker's name."""
     asked = await read_request(request, ClassifyParameters, partial(bodies.one_image, batch_route="/classify/batch"))
     image = await asked.decode(asked.model.input)
-    (answer,) = await asked.model.infer([image.pixels], asked.deadline)
-    return asked.reply(asked.answer(answer))
+    return asked.reply(asked.answer(await asked.infer(image.pixels)))
 
 
 @router.post(
@@ -120,7 +129,7 @@ async def embed(request: Request) -> Response:
     asked = await read_request(request, Parameters, parser)
     asked.model.loaded.require("embeddings")
     image = await asked.decode(asked.model.input)
-    (answer,) = await asked.model.infer([image.pixels], asked.deadline)
+    answer = await asked.infer(image.pixels)
     assert answer.embedding is not None
     return asked.reply({"embedding": answer.embedding.tolist()})
 
@@ -144,15 +153,3 @@ def _read_parameters(kind: type[P], query: bytes, fields: dict[str, Any]) -> tup
 @cache
 def _defaults(kind: type[Parameters]) -> Any:
     return kind.model_validate({})
-
-
-def classified(answer: ImageOutputs, model: ServedModel, parameters: ClassifyParameters) -> dict[str, Any]:
-    """A reply's fields, for an answer that is not to be recorded."""
-    return _fields(top_predictions(answer.logits, model.card, parameters.top_k), answer, parameters)
-
-
-def _fields(ranked: list[Prediction], answer: ImageOutputs, parameters: ClassifyParameters) -> dict[str, Any]:
-    fields: dict[str, Any] = {"predictions": [vars(each) for each in ranked if not each.score < parameters.min_score]}
-    if answer.unfamiliar is not None:
-        fields["unfamiliar"] = answer.unfamiliar
-    return fields

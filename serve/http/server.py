@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 
 import uvicorn
 
-from bplat.serve import watchdog
 from bplat.serve.http.app import build_app
 from bplat.serve.http.connections import Connections, HttpProtocol
 from bplat.serve.http.exchange import DISCARD_SECONDS
-from bplat.serve.logs import log
+from bplat.serve.monitoring.logs import log
+from bplat.serve.scheduling import watchdog
 from bplat.serve.service import Service
 from bplat.serve.settings import Settings
 from bplat.serve.signals import exit_at_once, postponed

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
-from bplat.serve.logs import count_dropped_lines_with, log
+from bplat.serve.monitoring.logs import count_dropped_lines_with, log
 from bplat.serve.monitoring.series import Family, Table, add_up
 from bplat.serve.scheduling.limits import Limits
 

@@ -2,7 +2,7 @@
 
 import io
 import re
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from PIL import ExifTags, Image
 
@@ -30,13 +30,8 @@ def stripped(sent: bytes | Pixels, budget: Budget, max_pixels: int) -> tuple[byt
     image = open_image(sent, SIDE, max_pixels)
     if sent.startswith(START_OF_IMAGE):
         return START_OF_IMAGE + _orientation_segment(image) + _visible_segments(sent) + END_OF_IMAGE, ".jpg"
-    needed = min(memory_needed(image), budget.limit)
-    budget.take(needed)
-    try:
+    with budget.holding(memory_needed(image)), closing(image):
         return _as_png(as_seen(image, SIDE)), ".png"
-    finally:
-        image.close()
-        budget.give_back(needed)
 
 
 def _visible_segments(jpeg: bytes) -> bytes:

@@ -20,8 +20,8 @@ from filelock import FileLock
 from bplat.data.files import CLUTTER
 from bplat.errors import ImageError
 from bplat.runtime.backend import Pixels
-from bplat.serve.logs import log
 from bplat.serve.monitoring.backlog import Backlog
+from bplat.serve.monitoring.logs import log
 from bplat.serve.monitoring.metrics import Metrics
 from bplat.serve.monitoring.stripping import stripped
 from bplat.serve.settings import MIB, Settings

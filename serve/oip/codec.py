@@ -9,10 +9,10 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from bplat.runtime.backend import Pixels
+from bplat.serve.errors import Refusal, in_one_line
 from bplat.serve.http.bodies import from_base64, json_object
-from bplat.serve.http.errors import Refusal, in_one_line
 from bplat.serve.oip.protocol import Images, InferRequest, InputTensor, OutputTensor
-from bplat.serve.served_model import ServedModel
+from bplat.serve.service import ServedModel
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 REQUEST = TypeAdapter(InferRequest)

@@ -6,10 +6,10 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from open_inference.grpc import protocol as messages
 
+from bplat.serve.errors import Refusal
 from bplat.serve.http.bodies import MAX_VALUES
-from bplat.serve.http.errors import Refusal
 from bplat.serve.oip.protocol import Extensions, Images, InferRequest, InputTensor, OutputTensor, RequestedOutput
-from bplat.serve.served_model import ServedModel
+from bplat.serve.service import ServedModel
 
 VARINT, FIXED_64, LENGTH_DELIMITED, FIXED_32 = 0, 1, 2, 5  # protobuf's wire types
 

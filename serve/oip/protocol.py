@@ -10,10 +10,9 @@ import numpy as np
 from bplat.errors import ImageError
 from bplat.runtime.backend import Pixels
 from bplat.runtime.predictions import Prediction, top_predictions
-from bplat.serve.http.errors import Refusal
-from bplat.serve.pending import PendingRequest
-from bplat.serve.served_model import ImageOutputs, ServedModel
-from bplat.serve.service import Service
+from bplat.serve.errors import Refusal
+from bplat.serve.request import PendingRequest
+from bplat.serve.service import ImageOutputs, ServedModel, Service
 
 T = TypeVar("T")
 

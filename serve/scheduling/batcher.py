@@ -13,7 +13,7 @@ from statistics import median
 from typing import Any, Generic, TypeVar
 
 from bplat.serve.monitoring.metrics import ModelMetrics
-from bplat.serve.watchdog import watched
+from bplat.serve.scheduling.watchdog import watched
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -80,12 +80,8 @@ class Decoder:
             return parser(body)
 
         def within_budget() -> T:
-            needed = min(PARSING_MEMORY * len(body), self._budget.limit)
-            self._budget.take(needed)
-            try:
+            with self._budget.holding(PARSING_MEMORY * len(body)):
                 return parser(body)
-            finally:
-                self._budget.give_back(needed)
 
         return await self.slow_threads.call(within_budget)
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from bplat.serve.http.errors import FULL, Refusal
+from bplat.serve.errors import FULL, Refusal
 from bplat.serve.settings import MIB, Settings
 
 POLL_SECONDS = 0.002
@@ -83,6 +83,16 @@ class Budget:
                 self.used.add(amount)
             while self.used.total > self.limit:
                 time.sleep(POLL_SECONDS)
+
+    @contextmanager
+    def holding(self, amount: int) -> Iterator[None]:
+        """For work that cannot be refused: it takes the whole budget at most."""
+        amount = min(amount, self.limit)
+        self.take(amount)
+        try:
+            yield
+        finally:
+            self.give_back(amount)
 
     @contextmanager
     def _worker_turn(self) -> Iterator[None]:

@@ -3,11 +3,11 @@
 Each needs room for its models twice, since a reload opens the new one before it closes the old.
 """
 
-import mmap
 from dataclasses import dataclass
 from pathlib import Path
 
 from bplat.errors import UnavailableError
+from bplat.machine import own_memory
 from bplat.runtime import gpu
 from bplat.runtime.gpu import parse_device
 from bplat.serve.settings import MAX_WORKERS, MIB
@@ -51,9 +51,3 @@ def workers_in_container(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
         if (cgroup / name).exists() and (limit := (cgroup / name).read_text().strip()).isdigit():
             return max(1, int(limit) // (2 * own_memory()))
     return MAX_WORKERS
-
-
-def own_memory() -> int:
-    """This process's resident bytes, without the files that it maps. Linux only."""
-    _, resident, in_files, *_ = map(int, Path("/proc/self/statm").read_text().split())  # in pages
-    return (resident - in_files) * mmap.PAGESIZE

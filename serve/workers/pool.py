@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from bplat.errors import BplatError
 from bplat.machine import usable_cores
-from bplat.serve.logs import log
+from bplat.serve.monitoring.logs import log
 from bplat.serve.monitoring.metrics import Metrics
 from bplat.serve.scheduling.limits import Limits
 from bplat.serve.settings import Settings

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from bplat.serve import watchdog
-from bplat.serve.logs import log
+from bplat.serve.monitoring.logs import log
+from bplat.serve.scheduling import watchdog
 from bplat.serve.workers.worker import CONNECTION, OPEN_GRPC, Notice, WorkerPlan, WorkerReport, run_worker
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)

@@ -13,7 +13,7 @@ from multiprocessing.connection import wait
 from typing import BinaryIO
 
 from bplat.serve.http.server import DEVICE_FAULT, grace_seconds, log_ready
-from bplat.serve.logs import log
+from bplat.serve.monitoring.logs import log
 from bplat.serve.scheduling.limits import Limits
 from bplat.serve.settings import BACKLOG, Settings
 from bplat.serve.signals import INTERRUPTED

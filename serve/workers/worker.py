@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from bplat.errors import BplatError, first_line
 from bplat.serve.http.connections import HttpProtocol
 from bplat.serve.http.server import Server, describe
-from bplat.serve.logs import common_fields, log, stray_output_as_json
+from bplat.serve.monitoring.logs import common_fields, log, stray_output_as_json
 from bplat.serve.monitoring.metrics import Metrics
 from bplat.serve.scheduling.limits import Limits, SharedCounter
 from bplat.serve.service import Service

@@ -15,7 +15,7 @@ from playwright.sync_api import expect
 from bplat import pretrained
 from bplat.audit.labels import judge_labels
 from bplat.card import Geometry
-from bplat.data.duplicates import THUMBNAIL_SIZE, duplicate_groups
+from bplat.data.related.duplicates import THUMBNAIL_SIZE, duplicate_groups
 from bplat.images.bundled import drawn_images
 from bplat.images.fit import to_input
 from bplat.model import hub

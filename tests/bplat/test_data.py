@@ -15,7 +15,7 @@ from torchvision.datasets import cifar
 
 from bplat import BplatError
 from bplat.card import Geometry
-from bplat.data.holdout import hold_out
+from bplat.data.related.holdout import hold_out
 from bplat.data.sources import open_dataset
 from bplat.images.fit import to_input
 from tests.pictures import drawn_png, write_classes

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from bplat import BplatError, Classifier
-from bplat.data.samples import Sample
+from bplat.data.dataset import Sample
 from bplat.evaluation.accuracy import interval, score_predictions
 from bplat.evaluation.answers import Answer, answer_for, compare, paired_interval, write_mistakes
 from bplat.evaluation.confidence import alarms_for, calibration_error, cut_offs

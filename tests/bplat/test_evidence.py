@@ -2,7 +2,6 @@ import io
 import subprocess
 import sys
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ from PIL import Image
 from benchmarks.evidence import MODELS, measure, train_on_tiles
 from bplat import BplatError, Classifier
 from bplat.card import Geometry
-from bplat.explain.evidence import Evidence, Occlusion, find_evidence
+from bplat.explain.evidence import Evidence, Occlusion
 from bplat.explain.figure import draw_evidence
 from bplat.images.fit import PADDING, field_of_view, fit
 from bplat.runtime.artifact import read_artifact
@@ -26,11 +25,15 @@ def count_red(images):
     return np.outer((images == (255, 0, 0)).all(3).sum((1, 2)), [0, 0, 1]).astype(np.float32)
 
 
+def evidence_by_counting(occlusion):
+    return occlusion.evidence(count_red(np.stack(list(occlusion))))
+
+
 def evidence_of_a_dot(size, dot, resize, label=None):
     image = Image.new("RGB", size, "white")
     image.paste("red", (dot[0] - 8, dot[1] - 8, dot[0] + 8, dot[1] + 8))
-    pixels, model = fit(image, Geometry(64, resize)), SimpleNamespace(card=CARD, logits=count_red)
-    return pixels, find_evidence(model, pixels, field_of_view(*size, Geometry(32, resize)), label)[1]
+    pixels = fit(image, Geometry(64, resize))
+    return pixels, evidence_by_counting(Occlusion(pixels, field_of_view(*size, Geometry(32, resize)), CARD, label))
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -61,8 +64,8 @@ def test_a_value_is_the_fall_in_the_calibrated_log_odds_and_is_negative_for_a_ri
 
 def test_of_two_classes_with_one_name_the_better_is_explained():
     pixels, red = evidence_of_a_dot((256, 256), (48, 208), "squash")
-    model = SimpleNamespace(card=replace(CARD, classes=["red", "green", "red"]), logits=count_red)
-    assert find_evidence(model, pixels, red.view, "red")[1] == red
+    card = replace(CARD, classes=["red", "green", "red"])
+    assert evidence_by_counting(Occlusion(pixels, red.view, card, "red")) == red
 
 
 @pytest.mark.parametrize(("passes", "grid"), [(500, 8), (80.9, 7), (25, 4), (9, 2), (-1, 2)])

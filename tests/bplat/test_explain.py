@@ -4,17 +4,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from bplat import pretrained
+from bplat import Classifier, pretrained
 from bplat.card import Geometry
 from bplat.errors import QueryError
-from bplat.explain.figure import draw
-from bplat.explain.maps import Cluster, Explainer, Maps
+from bplat.explain.figure import draw_maps
+from bplat.explain.maps import Cluster, Maps, read_maps
 from bplat.images.fit import field_of_view, to_input
 from bplat.model.pixels import PixelModel
-from bplat.runtime.loaded import LoadedModel
 from tests.pictures import CAT
 
-WHOLE = (0, 0, 1, 1)
 PIXELS = to_input(CAT.read_bytes(), Geometry(32))
 
 
@@ -26,9 +24,9 @@ def test_the_maps_reproduce_what_eager_pytorch_computed_at_every_position(bundle
         PixelModel(*bundled).logits(PIXELS[None])
     values, outputs = seen["qkv"][0, :, :, 2, 1].reshape(64, -1).numpy(), seen["output"].reshape(64, 2, -1)[:, 1]
 
-    explainer, times_picked = Explainer(LoadedModel(file, device="cpu")), set()
+    classifier, times_picked = Classifier(file, device="cpu"), set()
     for token in range(64):
-        _, maps = explainer.explain(PIXELS, WHOLE, ((token % 8 + 0.5) / 8, (token // 8 + 0.5) / 8), 2, 1)
+        maps = classifier.explain(PIXELS, query=((token % 8 + 0.5) / 8, (token // 8 + 0.5) / 8), layer=2, head=1)
         assert maps.token == token
         assert maps.picked_by == [index for index, c in enumerate(maps.clusters) if token in c.queries]
         assert set(np.flatnonzero(maps.attention)) == {key for i in maps.picked_by for key in maps.clusters[i].keys}
@@ -38,10 +36,10 @@ def test_the_maps_reproduce_what_eager_pytorch_computed_at_every_position(bundle
 
 
 def test_a_position_is_in_fractions_of_the_image_however_it_was_fitted():
-    explainer = Explainer(LoadedModel(device="cpu"))
-    assert explainer.explain(PIXELS, field_of_view(200, 100, Geometry(32, "pad")), (0, 0), None, 0)[1].token == 2 * 8
+    routed = Classifier(device="cpu").run_with_routing(PIXELS[None])
+    assert read_maps(routed, field_of_view(200, 100, Geometry(32, "pad")), (0, 0), None, 0).token == 2 * 8
     with pytest.raises(QueryError, match="crops that position away"):
-        explainer.explain(PIXELS, field_of_view(200, 100, Geometry(32, "crop")), (0.1, 0.5), None, 0)
+        read_maps(routed, field_of_view(200, 100, Geometry(32, "crop")), (0.1, 0.5), None, 0)
 
 
 def test_the_command_draws_a_figure_and_names_a_mistake(cli):
@@ -58,7 +56,7 @@ def test_the_figure_lights_the_attended_patch_and_dims_what_the_model_does_not_s
     attention[6] = 1.0
     view = field_of_view(200, 100, Geometry(32, resize))
     maps = Maps(0, 1, 0, 1, 4, view, 9, [Cluster([9], [6])], [0], attention)
-    with Image.open(io.BytesIO(draw(Image.new("RGB", (200, 100), (0, 250, 0)), maps, "猫 " * 400))) as figure:
+    with Image.open(io.BytesIO(draw_maps(Image.new("RGB", (200, 100), (0, 250, 0)), maps, "猫 " * 400))) as figure:
         pixels = np.asarray(figure)
     rows, columns = np.nonzero((pixels[..., 0] == 0) & (pixels[..., 1] >= 50))
     whole = pixels[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1, 1]

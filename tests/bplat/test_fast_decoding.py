@@ -11,16 +11,15 @@ from PIL import Image
 
 from bplat.card import Geometry
 from bplat.errors import ImageError
-from bplat.images import resize
 from bplat.images.bundled import drawn_images
 from bplat.images.decode import as_seen, open_image
-from bplat.images.fit import PADDING, field_of_view, fit, to_input
+from bplat.images.fit import PADDING, field_of_view, fit, kernel, resized, to_input
 from tests.pictures import encode
 
 PICTURE = drawn_images([1], 150)[0][:, :131]
 SIDES = st.integers(1, 150)
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=300)
-needs_kernel = pytest.mark.skipif(not resize.kernel(), reason="the kernel is not built, or this CPU cannot run it")
+needs_kernel = pytest.mark.skipif(not kernel(), reason="the kernel is not built, or this CPU cannot run it")
 
 
 @needs_kernel
@@ -31,7 +30,7 @@ def test_the_kernel_gives_pillows_pixels(width, height, new_width, new_height, v
     image = Image.fromarray(noise // 128 * 255 if harsh else noise)
     box = tuple(np.multiply(field_of_view(width, height, Geometry(32, view)), image.size * 2).tolist())
     expected = image.resize((new_width, new_height), Image.Resampling.BICUBIC, box)
-    assert np.array_equal(resize.resized(image, new_width, new_height, box, "bicubic"), expected)
+    assert np.array_equal(resized(image, new_width, new_height, box, "bicubic"), expected)
 
 
 @needs_kernel

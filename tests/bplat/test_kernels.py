@@ -100,9 +100,9 @@ def test_equal_scores_go_to_the_first_tokens_as_in_onnx(library):
             tensor.raw_data = bytes(len(tensor.raw_data))
     (plain,) = open_session(graph.SerializeToString(), 1).run(None, {"image": images})
     session = CpuSession(replace(artifact, content=graph.SerializeToString()), BackendOptions("cpu", 1))
-    outputs, picks = session.run_with_picks(images)
+    outputs = session.run_with_routing(images)
     assert outputs.logits == pytest.approx(plain, abs=1e-5)
-    assert picks[1].shape == (4, 2, 2, 4, 16) and (np.sort(picks[1]) == np.arange(16)).all()
+    assert outputs.picks.shape == (4, 2, 2, 2, 4, 16) and (np.sort(outputs.picks[:, 1]) == np.arange(16)).all()
 
 
 def test_gelu_is_the_exact_one(library):

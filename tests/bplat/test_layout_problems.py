@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from bplat.card import Card, Training
+from bplat.data.dataset import digest, fingerprint
 from bplat.data.inspection import inspected
 from bplat.data.names import split_of
 from bplat.data.released import as_the_run_began
-from bplat.data.samples import digest, fingerprint
 from bplat.data.sources import open_dataset, unlabelled_samples
 from tests.bplat.layout_files import (
     ALL,

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from bplat import temperature
+from bplat.evaluation import confidence
 from bplat.evaluation.confidence import fit_temperature
 
 
@@ -45,6 +45,6 @@ def test_a_large_set_is_sampled_evenly_and_the_callers_logits_are_left_alone(mon
     logits, labels = drawn_at(2, 400)
     logits = logits.astype(np.float64)
     before, of_every_fourth = logits.copy(), fit_temperature(logits[::4], labels[::4])
-    monkeypatch.setattr(temperature, "MAX_LOGITS", 1000)
+    monkeypatch.setattr(confidence, "MAX_LOGITS", 1000)
     assert fit_temperature(logits, labels) == of_every_fourth
     assert np.array_equal(logits, before)

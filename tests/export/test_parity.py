@@ -15,7 +15,7 @@ from bplat.export import static_clusters
 from bplat.export.api import gate_for
 from bplat.export.exporter import to_graph, with_card
 from bplat.export.gate.checks import Report
-from bplat.export.gate.levels import check_levels
+from bplat.export.gate.comparison import check_levels
 from bplat.export.gate.structure import check_structure
 from bplat.images.bundled import bundled_crops
 from bplat.model.checkpoint import seal

@@ -7,12 +7,12 @@ import torch
 from onnx import helper, numpy_helper
 
 from bplat.card import Training
-from bplat.data.samples import digest
+from bplat.data.dataset import digest
 from bplat.data.sources import open_dataset
 from bplat.export.converters import to_int8
 from bplat.export.exporter import to_graph
-from bplat.export.gate.accuracy import check_accuracy, check_agreement
 from bplat.export.gate.checks import Report
+from bplat.export.gate.comparison import check_accuracy, check_agreement
 from bplat.export.gate.gpu_rounding import with_rounding
 from bplat.export.gate.images import GateImages, flat_images, for_reduced_precision
 from bplat.export.gate.parity import ParityGate

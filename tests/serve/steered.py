@@ -20,8 +20,8 @@ from bplat.cli import main
 from bplat.errors import BplatError, DeviceFaultError, OutOfMemoryError
 from bplat.runtime import choice
 from bplat.runtime.loaded import LoadedModel
-from bplat.serve import watchdog
 from bplat.serve.http import routes
+from bplat.serve.scheduling import watchdog
 from bplat.serve.workers import worker
 
 real_init, real_run, real_load = LoadedModel.__init__, LoadedModel.run, ImageFile.load

@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager
 import httpx
 import pytest
 
-from bplat.serve.logs import MAX_WAITING_LINES
+from bplat.serve.monitoring.logs import MAX_WAITING_LINES
 from tests.pictures import drawn_png
 from tests.serve.process import BPLAT, ON_CPU, until
 
@@ -51,7 +51,7 @@ def test_a_log_that_nobody_reads_holds_up_neither_requests_nor_sigterm(workers):
 
 WRITERS = """
 import os, sys
-from bplat.serve.logs import count_dropped_lines_with, log
+from bplat.serve.monitoring.logs import count_dropped_lines_with, log
 os.set_blocking(2, sys.argv[1] == "blocking")
 dropped = []
 count_dropped_lines_with(dropped.append)
@@ -80,6 +80,7 @@ def test_each_line_of_two_processes_arrives_whole_and_in_order_or_is_counted(pip
 
 
 def test_an_exit_with_a_message_does_not_wait_on_a_full_log():
-    script = "from bplat.serve.logs import *; [log('x' * 100) for _ in range(2000)]; flush_log(); sys.exit('x' * 5000)"
+    script = "from bplat.serve.monitoring.logs import *\n"
+    script += "[log('x' * 100) for _ in range(2000)]; flush_log(); sys.exit('x' * 5000)"
     with logging_to_a_pipe([sys.executable, "-c", script]) as process:
         assert process.wait(60) == 1

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bplat.images.bundled import drawn_images
-from bplat.serve.http.errors import Refusal
+from bplat.serve.errors import Refusal
 from bplat.serve.oip.codec import read_request
 from tests.pictures import drawn_png, encode
 

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bplat.serve.http.errors import Refusal
-from bplat.serve.pending import admit
+from bplat.serve.errors import Refusal
+from bplat.serve.request import admit
 from bplat.serve.scheduling.limits import Limits
 from bplat.serve.service import Service
 from bplat.serve.settings import ModelSource, Settings

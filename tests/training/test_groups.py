@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
 from bplat import evaluate
-from bplat.data.duplicates import LEAF, duplicate_groups
-from bplat.data.holdout import folds, hold_out
 from bplat.data.loading import THUMBNAIL, load
-from bplat.data.mirrors import mirrored_classes
-from bplat.data.seen import ImageRecord
+from bplat.data.related.duplicates import LEAF, duplicate_groups
+from bplat.data.related.holdout import folds, hold_out
+from bplat.data.related.mirrors import mirrored_classes
+from bplat.data.related.seen import ImageRecord
 from bplat.data.sources import open_dataset, unlabelled_samples
 from bplat.images.fit import fit
 from bplat.training.setup.splits import prepare, taught_images

@@ -13,10 +13,10 @@ from PIL import Image
 
 from bplat import evaluate
 from bplat.card import Geometry
-from bplat.data.duplicates import perceptual_hash
-from bplat.data.holdout import hold_out
 from bplat.data.loading import load
-from bplat.data.seen import ImageRecord
+from bplat.data.related.duplicates import perceptual_hash
+from bplat.data.related.holdout import hold_out
+from bplat.data.related.seen import ImageRecord
 from bplat.data.sources import unlabelled_samples
 from bplat.model.checkpoint import load_checkpoint, save_checkpoint
 from tests.bplat.layout_files import write

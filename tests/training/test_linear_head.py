@@ -1,6 +1,6 @@
 import torch
 
-from bplat.training.modes.linear_head import cross_validate, fit_heads
+from bplat.training.modes.frozen import cross_validate, fit_heads
 
 
 def blobs(distance):

@@ -12,12 +12,11 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from bplat.data.samples import Sample
+from bplat.data.dataset import Sample
 from bplat.evaluation.answers import Answer
 from bplat.evaluation.summary import summarise
-from bplat.training.report import write_run_report
-from bplat.training.report.advice import advice, still_rising
-from bplat.training.report.commands import Commands
+from bplat.training.report.advice import Commands, advice, still_rising
+from bplat.training.report.page import write_run_report
 from tests.pictures import CAT
 from tests.training.runs import TINY
 

@@ -7,8 +7,8 @@ import timm
 import torch
 from PIL import Image
 
-from bplat.data.samples import digest
-from bplat.data.seen import ImageRecord
+from bplat.data.dataset import digest
+from bplat.data.related.seen import ImageRecord
 from bplat.model.anatomy import logits_and_map
 from bplat.model.checkpoint import load_checkpoint, save_checkpoint
 from bplat.training import augment

@@ -19,8 +19,7 @@ from bplat.training.calibrate import sample_of_each_class
 from bplat.training.inherit.convert import convert
 from bplat.training.inherit.parent import Parent, Streams
 from bplat.training.inherit.regression import regress
-from bplat.training.modes.frozen import fit_classifier
-from bplat.training.modes.linear_head import Head
+from bplat.training.modes.frozen import Head, fit_classifier
 from bplat.training.modes.supervised import Objective, Supervised, mixed_precision
 from bplat.training.processes import Processes
 from bplat.training.run.folder import RunProgress

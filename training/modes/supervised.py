@@ -18,7 +18,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
 from bplat.errors import BplatError
-from bplat.families import family_of
+from bplat.model import BPLAT
 from bplat.model.routing import Router
 from bplat.progress import note, track, warn
 from bplat.training.batches import Batches
@@ -26,10 +26,9 @@ from bplat.training.modes.frozen import Frozen
 from bplat.training.modes.learner import Learner
 from bplat.training.optimizers import build_optimizers, build_schedule
 from bplat.training.optimizers.relative import RelativeAdam
-from bplat.training.processes import Processes
+from bplat.training.processes import Processes, Stopped
 from bplat.training.recipe import Recipe
 from bplat.training.run.folder import RunProgress
-from bplat.training.run.stopping import Stopped
 from bplat.training.setup.start import Setup
 
 COMPILE_FROM = 2_000_000  # images; compiling takes minutes, which a shorter run does not win back, nor one on a CPU
@@ -43,11 +42,11 @@ class Objective(nn.Module):
 
     def __init__(self, setup: Setup, projection: nn.Module | None = None) -> None:
         super().__init__()
-        self.model, self.projection = setup.model, projection
-        self.family, self.recipe = family_of(setup.card.architecture), setup.recipe
+        self.model, self.projection, self.recipe = setup.model, projection, setup.recipe
 
     def forward(self, *batch: Tensor) -> Tensor:
-        return self.loss(*batch) + self.family.extra_loss(self.model, self.recipe)
+        loss = self.loss(*batch)
+        return loss + self.recipe.centroid_loss * self.model.centroid_loss() if isinstance(self.model, BPLAT) else loss
 
     def loss(self, *batch: Tensor) -> Tensor:
         images, targets = batch

@@ -15,7 +15,7 @@ from bplat.card import Card
 from bplat.model.anatomy import logits_and_map
 from bplat.training import augment
 from bplat.training.batches import Batches
-from bplat.training.modes.output_cache import OutputCache
+from bplat.training.modes.learner import OutputCache
 from bplat.training.modes.supervised import Objective, Supervised, mixed_precision
 from bplat.training.run.folder import RunProgress
 from bplat.training.setup.splits import UNLABELLED

@@ -1,15 +1,21 @@
 """What the report warns of, and what it suggests trying next, most promising first."""
 
+import json
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import mean
+from typing import Any
 
 from bplat.card import Card
+from bplat.data.dataset import DataOptions
 from bplat.evaluation.accuracy import ClassScore
 from bplat.evaluation.summary import Evaluation
-from bplat.families import family_of
 from bplat.progress import short_list
-from bplat.training.report.commands import Commands
+
+PATH_OPTIONS = ("init", "teacher", "unlabelled")
+LOCAL = "local-dir:"  # before the folder of a timm model
 
 SMALL_FOLDER = 5000  # training images; below this, training from scratch is usually far behind a pretrained network
 GOOD_TOP1 = 0.95
@@ -18,6 +24,63 @@ WIDE_INTERVAL = 0.1
 RISE = 0.01  # of validation top-1, between the last two quarters of a run
 
 History = Sequence[Mapping[str, float]]  # one row an epoch; epoch 0, if there is one, scores the starting weights
+
+
+@dataclass(frozen=True)
+class Commands:
+    """The command lines that advice offers. They hold the run's own paths and flags, so they can be pasted anywhere."""
+
+    folder: Path  # the run's
+    data: str
+    options: Mapping[str, Any]  # those of `bplat train`, each under its flag's name
+
+    @property
+    def checkpoint(self) -> str:
+        return str(self.folder.absolute() / "model.safetensors")
+
+    def on_data(self, *words: str) -> str:
+        """A command whose last word is followed by the data set, which it reads as the run did."""
+        return shlex.join(["bplat", *words, _anchored(self.data), *DataOptions.among(self.options).flags()])
+
+    def new_run(self, suffix: str, *flags: str) -> str:
+        """Another kind of run on the same data and split, in a folder beside this one."""
+        seed = ["--seed", str(self.options["seed"])] if self.options.get("seed") else []
+        return f"{self.on_data('train', '--data')} {shlex.join([*seed, *flags, '--out', self._beside(suffix)])}"
+
+    def longer_run(self, epochs: int) -> str:
+        words = ["bplat", "train", "--data", _anchored(self.data)]
+        for name, value in self.options.items():
+            words += _flags(name, value)
+        return shlex.join([*words, "--epochs", str(epochs), "--out", self._beside("longer")])
+
+    def eval_on_new_images(self) -> str:
+        return shlex.join(["bplat", "eval", "--model", self.checkpoint, "--data", "NEW_PICTURES"])
+
+    def export(self) -> str:
+        return shlex.join(["bplat", "export", "--checkpoint", self.checkpoint])
+
+    def _beside(self, suffix: str) -> str:
+        return f"{self.folder.resolve()}-{suffix}"
+
+
+def _flags(name: str, value: Any) -> list[str]:
+    flag = "--" + name.replace("_", "-")
+    if name == "overrides":
+        settings = {key: setting for key, setting in value.items() if key not in ("epochs", "model")}
+        settings |= {f"model.{key}": setting for key, setting in value.get("model", {}).items()}
+        return [word for key, setting in settings.items() for word in ("--set", f"{key}={json.dumps(setting)}")]
+    if value is None or isinstance(value, bool):
+        return [flag] if value else []
+    if isinstance(value, list):
+        return [word for item in value for word in (flag, item)]
+    if name in ("arch", "parent") and value.startswith(LOCAL):
+        return [flag, LOCAL + _anchored(value.removeprefix(LOCAL))]
+    return [flag, _anchored(value) if name in PATH_OPTIONS else str(value)]
+
+
+def _anchored(source: str) -> str:
+    """A data set may also be given by a name, such as cifar10."""
+    return str(Path(source).absolute()) if Path(source).exists() else source
 
 
 @dataclass(frozen=True)
@@ -50,9 +113,8 @@ def advice(result: Evaluation, card: Card, history: History, commands: Commands,
         names = short_list([f"{row.label} ({row.recall:.0%} right)" for row in failing])
         yield Advice(f"Add images of the classes that fail, and check their labels: {names}.")
 
-    is_bplat = family_of(card.architecture).variant is not None
     has_few_images = card.training and not card.training.teacher and card.training.images < SMALL_FOLDER
-    if is_bplat and has_few_images and not commands.options.get("pretrained") and result.top1 < GOOD_TOP1:
+    if card.variant and has_few_images and not commands.options.get("pretrained") and result.top1 < GOOD_TOP1:
         yield Advice(
             "With this few images, a pretrained network is likely to score far higher.",
             commands.new_run("pretrained", "--pretrained"),
@@ -76,7 +138,7 @@ def advice(result: Evaluation, card: Card, history: History, commands: Commands,
             f"The interval is {100 * (high - low):.0f} points wide, so a small change between two runs means little. "
             f"Four times as many {unit} would about halve it."
         )
-    if not is_bplat:
+    if not card.variant:
         yield Advice(
             "For a model that is cheaper to serve, teach BPLAT with this one. Add any pictures that you have no labels "
             "for with --unlabelled, since most of the gain comes from them.",

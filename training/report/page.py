@@ -1,19 +1,23 @@
-"""What goes into the report's template, page.html."""
+"""What goes into the report's template, page.html. No image holds a class's name."""
 
+import io
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 from PIL import Image
 from torch import nn
 
 from bplat.card import Card
+from bplat.data.dataset import Sample
 from bplat.data.loading import Loaded, load
-from bplat.data.samples import Sample
 from bplat.evaluation.accuracy import with_interval
 from bplat.evaluation.answers import Answer, answer_for, mistakes_among, write_mistakes
 from bplat.evaluation.confidence import RULE
@@ -21,14 +25,16 @@ from bplat.evaluation.summary import summarise
 from bplat.files import write_atomically
 from bplat.images.data_uri import data_uri, image_uri
 from bplat.pages import render, thumbnails
-from bplat.training.report import figures
-from bplat.training.report.advice import History, advice, advice_when_unscored, score_warnings
-from bplat.training.report.commands import Commands
+from bplat.runtime.eager import EagerReference
+from bplat.training.report.advice import Commands, History, advice, advice_when_unscored, score_warnings
 
 MISTAKES_FILE = "mistakes.csv"
 MISTAKES_SHOWN = 24
 MATRIX_CLASSES = 30
 USAGE_IMAGES = 64
+
+CURVES = {"loss": "Training loss", "val_top1": "Validation top-1", "lr": "Learning rate at the epoch's end"}
+GREY, BLUE = "#7d8796", "#3b82f6"  # both can be read on a light page and on a dark one
 
 
 def write_run_report(
@@ -88,9 +94,9 @@ def write_run_report(
         commands=commands,
         mistakes_file=MISTAKES_FILE,
         mistakes_uri=data_uri(mistakes_path.read_bytes(), "text/csv"),
-        curves=figures.curves(history),
+        curves=_curves(history),
         augmented=[] if augmented is None else [image_uri(Image.fromarray(pixels)) for pixels in augmented[:32]],
-        usage=figures.cluster_usage(model, card, (item.pixels for item in inputs(spread))),
+        usage=cluster_usage(model, card, (item.pixels for item in inputs(spread))),
     )
     write_atomically(path, page.encode(errors="replace"))
 
@@ -104,3 +110,44 @@ def confusion_matrix(answers: Sequence[Answer], classes: Sequence[str]) -> dict[
     images = Counter(answer.sample.label for answer in answers)
     rows = {label: [counts[label, predicted] for predicted in classes] for label in classes}
     return {label: [*row, images[label] - sum(row)] for label, row in rows.items()}
+
+
+@dataclass(frozen=True)
+class LayerUsage:
+    heads: list[list[float]]  # for each head, the share of tokens nearest to each centroid
+    unpicked: float  # the share of queries that no cluster picked
+
+
+def _curves(history: History) -> dict[str, str]:
+    """The title and chart of each figure that has at least two points."""
+    rows_of = {name: [row for row in history if name in row] for name in CURVES}
+    return {CURVES[name]: _curve(rows, name) for name, rows in rows_of.items() if len(rows) > 1}
+
+
+def _curve(history: History, name: str) -> str:
+    figure = Figure(figsize=(3.4, 2.3), layout="constrained")
+    axes = figure.subplots()
+    axes.plot([row["epoch"] for row in history], [row[name] for row in history], marker=".", color=BLUE)
+    axes.set_xlabel("epoch", color=GREY)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    if name == "val_top1":
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.tick_params(colors=GREY, length=0)
+    axes.spines[:].set_visible(False)
+    axes.grid(color=GREY, alpha=0.25)
+    file = io.BytesIO()
+    figure.savefig(file, format="svg", transparent=True)
+    return data_uri(file.getvalue(), "image/svg+xml")
+
+
+def cluster_usage(model: nn.Module, card: Card, images: Iterable[NDArray[np.uint8]]) -> list[LayerUsage]:
+    """One entry for each layer. If the model has no clusters, `images` is not read."""
+    if not card.has_clusters or not (pixels := list(images)):
+        return []
+    routed = EagerReference(model.eval(), card).run(np.stack(pixels))
+    assert routed.scores is not None and routed.picks is not None
+    *_, clusters, tokens = routed.scores.shape
+    shares = np.eye(clusters)[routed.scores.argmax(-2)].mean((0, 2, 4))  # [layers, H, K]
+    queries = np.sort(routed.picks[:, :, 0].reshape(len(pixels), *shares.shape[:2], tokens))
+    unpicked = (np.diff(queries) == 0).sum(-1).mean((0, 2)) / tokens  # each repeated pick leaves one token out
+    return list(map(LayerUsage, shares.tolist(), unpicked.tolist()))

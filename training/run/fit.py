@@ -16,28 +16,32 @@ from bplat.files import write_atomically
 from bplat.model.checkpoint import load_checkpoint, save_checkpoint
 from bplat.progress import note, warn
 from bplat.training.calibrate import Rows, calibrated
-from bplat.training.modes import LEARNERS
-from bplat.training.processes import Processes
-from bplat.training.report import write_run_report
+from bplat.training.modes.frozen import Frozen
+from bplat.training.modes.inherited import Inherited
+from bplat.training.modes.learner import Learner
+from bplat.training.modes.supervised import Supervised
+from bplat.training.modes.taught import Taught
+from bplat.training.processes import Processes, Stopped, stop_requests
 from bplat.training.report.advice import SMALL_FOLDER, still_rising
+from bplat.training.report.page import write_run_report
 from bplat.training.run.folder import RunFolder, RunProgress, Saved
-from bplat.training.run.stopping import Stopped, stop_requests
 from bplat.training.setup.options import Mode
 from bplat.training.setup.splits import Split
 from bplat.training.setup.start import Setup
 
 SCORED = 256  # images at a time
 TRAINING_SAMPLE = 1000  # images that the report scores when there is no validation split
+LEARNERS: dict[Mode, type[Learner]] = {Mode.FROZEN: Frozen, Mode.TAUGHT: Taught, Mode.INHERITED: Inherited}
 
 
 class Run:
     def __init__(self, setup: Setup, folder: RunFolder, processes: Processes, saved: Saved | None) -> None:
         self.setup, self.folder, self.processes = setup, folder, processes
-        self.learner = LEARNERS[setup.mode](setup, folder.cache, processes)
+        self.learner = LEARNERS.get(setup.mode, Supervised)(setup, folder.cache, processes)
         self.progress = saved.progress if saved else RunProgress()
         _announce(setup)
         if saved:
-            saved.restore(self.learner.state, self.learner.optimizers)
+            self.learner.restore(saved.tensors)
             if processes.leader and not folder.replacing:
                 self._write_settings()
         else:
@@ -199,8 +203,7 @@ class Run:
 
     def _save(self) -> None:
         if self.processes.leader:
-            options, card = asdict(self.setup.options), self.setup.card
-            self.folder.save(options, card, self.progress, self.learner.state, self.learner.optimizers)
+            self.folder.save(Saved(asdict(self.setup.options), self.setup.card, self.progress, self.learner.tensors()))
 
 
 def _announce(setup: Setup) -> None:

@@ -11,13 +11,12 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 from safetensors.torch import save
-from torch import nn
 
 from bplat.card import Card
 from bplat.errors import BplatError
 from bplat.files import CHECKPOINT, RUN_FILE, check_output, write_atomically
 from bplat.model.checkpoint import parse_tensors, storable
-from bplat.training.report import MISTAKES_FILE
+from bplat.training.report.page import MISTAKES_FILE
 
 STATE_KEY = "bplat.state"
 FORMAT_VERSION = 1
@@ -38,17 +37,7 @@ class Saved:
     options: dict[str, Any]
     card: Card
     progress: RunProgress
-    tensors: dict[str, torch.Tensor]
-
-    def restore(self, trained: nn.Module, optimizers: list[torch.optim.Optimizer]) -> None:
-        weights = dict(self.tensors)
-        for number, optimizer in enumerate(optimizers):
-            state: dict[int, dict[str, torch.Tensor]] = {}
-            for name in [name for name in weights if name.startswith(f"optimizer.{number}.")]:
-                *_, index, key = name.split(".")
-                state.setdefault(int(index), {})[key] = weights.pop(name)
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-        trained.load_state_dict(weights)
+    tensors: dict[str, torch.Tensor]  # as `Learner.tensors` gives them
 
 
 class RunFolder:
@@ -113,27 +102,16 @@ class RunFolder:
     def drop_cache(self) -> None:
         shutil.rmtree(self.cache, ignore_errors=True)
 
-    def save(
-        self,
-        options: dict[str, Any],
-        card: Card,
-        progress: RunProgress,
-        trained: nn.Module,
-        optimizers: list[torch.optim.Optimizer],
-    ) -> None:
-        tensors = trained.state_dict()
-        for number, optimizer in enumerate(optimizers):
-            for index, state in optimizer.state_dict()["state"].items():
-                tensors |= {f"optimizer.{number}.{index}.{key}": tensor for key, tensor in state.items()}
+    def save(self, saved: Saved) -> None:
         header = {
             "format_version": FORMAT_VERSION,
-            "options": options,
-            "card": card.to_json(),
-            "progress": asdict(progress),
+            "options": saved.options,
+            "card": saved.card.to_json(),
+            "progress": asdict(saved.progress),
         }
         if not self.replacing:
-            write_atomically(self.metrics, "".join(json.dumps(row) + "\n" for row in progress.history))
-        write_atomically(self._own_state, save(storable(tensors), {STATE_KEY: json.dumps(header)}))
+            write_atomically(self.metrics, "".join(json.dumps(row) + "\n" for row in saved.progress.history))
+        write_atomically(self._own_state, save(storable(saved.tensors), {STATE_KEY: json.dumps(header)}))
 
     def load(self) -> Saved:
         """The latest run's state."""

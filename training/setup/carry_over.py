@@ -9,7 +9,7 @@ from bplat.progress import note, short_list, warn
 
 
 def carry_over(source: nn.Module, old: Card, target: nn.Module, new: Card) -> None:
-    """Load what fits into `target`, and say what was changed or left at its initial value."""
+    """Load what fits into a model with other classes or another image size, and say what was changed or left new."""
     if old.size != new.size and "img_size" in new.arguments and hasattr(source, "set_input_size"):
         source.set_input_size(img_size=(new.size, new.size))  # type: ignore[operator]  # resamples position embeddings
     given, weights = source.state_dict(), target.state_dict()

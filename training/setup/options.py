@@ -5,9 +5,8 @@ from enum import Enum, auto
 from typing import Any, get_args
 
 from bplat.card import Card, Resize
-from bplat.data.options import DataOptions
+from bplat.data.dataset import DataOptions
 from bplat.errors import BplatError
-from bplat.families import family_of
 from bplat.model.config import VARIANTS
 
 CHOICES = {"variant": tuple(VARIANTS), "resize": get_args(Resize), "recipe": ("fast", "paper")}
@@ -81,7 +80,7 @@ class Options(DataOptions):
         assert card.training
         before = asdict(saved) | {"freeze": False} | card.training.recipe | saved.overrides
         before |= {"recipe": saved.recipe or "fast", "seed": saved.seed or 0}
-        before |= {"variant": family_of(card.architecture).variant, "img_size": card.size, "resize": card.resize}
+        before |= {"variant": card.variant, "img_size": card.size, "resize": card.resize}
         moved = {name: getattr(self, name) for name in MOVABLE if getattr(self, name) and getattr(saved, name)}
         for name, value in (asdict(self) | self.overrides).items():
             if name != "overrides" and name not in moved and value is not None and value != before.get(name):

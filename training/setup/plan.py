@@ -1,16 +1,17 @@
 """From what a user asked for, and the data, to a mode, a recipe and a card."""
 
+import math
 from contextlib import suppress
 from dataclasses import replace
 from statistics import median
 
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
-from bplat.card import Card, Geometry
-from bplat.data.samples import Dataset, Sample
+from bplat.card import Card, Geometry, variant_of
+from bplat.data.dataset import Dataset, Sample
 from bplat.errors import BplatError, ImageError
-from bplat.families import family_of
 from bplat.images.decode import MAX_PIXELS, open_image
+from bplat.model.checkpoint import arguments_for
 from bplat.model.config import VARIANTS, default_patch
 from bplat.model.hub import BACKBONE_SIZE, DEFAULT_BACKBONE, Source, find_source, is_default_backbone
 from bplat.progress import warn
@@ -43,7 +44,7 @@ class Plan:
             raise BplatError(f"{options.init} is a {start.architecture}, not a {asked}")
         else:
             self.source = replace(find_source(start.architecture), arguments=start.arguments)
-        self.family = family_of(self.source.architecture)
+        self.variant = variant_of(self.source.architecture)
 
     def recipe(self, images: int) -> Recipe:
         """`images` counts the unlabelled ones too."""
@@ -52,7 +53,7 @@ class Plan:
             return self._frozen_recipe()
         recipe = usual = self._fast(images)
         if options.recipe == "paper":
-            recipe = recipes.paper(self.family.variant, options.overrides.get("batch_size"))
+            recipe = recipes.paper(self.variant, options.overrides.get("batch_size"))
         if self.mode is Mode.TAUGHT:
             recipe = recipes.taught(recipe, images)
         recipe = replace(recipe, **options.overrides)
@@ -68,7 +69,7 @@ class Plan:
         if self.mode is Mode.INHERITED:
             variant = replace(VARIANTS[options.variant or ""], small_grid=INHERITED_GRID)
             published, given = parent_source(options), given | {"patch_size": default_patch(variant, size)}
-        arguments = self.family.arguments_for(size, given | recipe.model)
+        arguments = arguments_for(self.source.architecture, size, given | recipe.model)
 
         mean, std = IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
         if start:
@@ -118,7 +119,9 @@ class Plan:
             return BACKBONE_SIZE
         if self.options.pretrained and self.mode is Mode.FROZEN:
             return config.input_size[-1]  # it cannot adapt to another
-        return max(self.family.default_size(_typical_side(samples)), (config.min_input_size or [0])[-1])
+        size = max(16, min(_typical_side(samples), 64 if self.variant == "n" else 224))
+        step = 2 * default_patch(VARIANTS[self.variant], size) if self.variant else 32  # BPLAT's grid must be even
+        return max(math.ceil(size / step) * step, (config.min_input_size or [0])[-1])
 
 
 def parent_source(options: Options) -> Source:

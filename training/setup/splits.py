@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from bplat.card import Card
-from bplat.data.holdout import hold_out, with_relatives
+from bplat.data.dataset import Dataset, DataWarning, Sample, count_of, fingerprint, skip_warnings
 from bplat.data.inspection import pixel_warnings
 from bplat.data.loading import Identity, group_names, load
-from bplat.data.samples import Dataset, DataWarning, Sample, count_of, fingerprint, skip_warnings
-from bplat.data.seen import ImageRecord
+from bplat.data.related.holdout import hold_out, with_relatives
+from bplat.data.related.seen import ImageRecord
 from bplat.errors import BplatError
 from bplat.evaluation.accuracy import Scores, numbered, score_predictions
 from bplat.images.fit import to_input

@@ -7,13 +7,12 @@ import torch
 from torch import nn
 
 from bplat.card import Card, Training
-from bplat.data.mirrors import mirrored_classes
+from bplat.data.dataset import Dataset, Sample, digest, fingerprint
+from bplat.data.related.mirrors import mirrored_classes
+from bplat.data.related.seen import ImageRecord
 from bplat.data.released import as_the_run_began
-from bplat.data.samples import Dataset, Sample, digest, fingerprint
-from bplat.data.seen import ImageRecord
 from bplat.data.sources import open_dataset, unlabelled_samples
 from bplat.errors import BplatError, first_line
-from bplat.families import family_of
 from bplat.model.checkpoint import build_model, load_checkpoint
 from bplat.model.hub import Source, load_pretrained
 from bplat.progress import note, short_list, warn
@@ -167,7 +166,8 @@ def _images(mode: Mode, splits: Splits, unlabelled: list[Sample], held_out: Imag
 
 
 def _build(card: Card, recipe: Recipe, weights: Source | None) -> nn.Module:
-    extra = family_of(card.architecture).training_arguments(recipe)
+    """Arguments that matter only while training stay out of the card."""
+    extra = {"centroid_decay": recipe.centroid_decay, "centroid_warmup": recipe.centroid_warmup} if card.variant else {}
     if recipe.drop_path:
         extra["drop_path_rate"] = recipe.drop_path
     try:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePosixPath
 
+from bplat.data.dataset import Dataset, DataWarning, Sample
 from bplat.data.files import UNSUPPORTED_SUFFIXES, Root, is_image_name, suffix_of
 from bplat.data.names import FILLER, class_name, is_split_name, other_words, split_of
-from bplat.data.samples import Dataset, DataWarning, Sample
 
 GIVE_LABELS = "put each class's images in a folder named after it, or list them in a CSV file of path and label"
 

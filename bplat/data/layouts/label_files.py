@@ -5,10 +5,9 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+from bplat.data.dataset import DataOptions, Dataset, DataWarning
 from bplat.data.files import Root, suffix_of
 from bplat.data.names import first_split, is_split_name, one_to_one, other_words, split_of
-from bplat.data.options import DataOptions
-from bplat.data.samples import Dataset, DataWarning
 from bplat.data.tables.columns import matching_title, titles_label
 from bplat.data.tables.paths import NoImagesError
 from bplat.data.tables.rows import combined, read_label_file

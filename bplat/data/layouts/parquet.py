@@ -9,14 +9,13 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from bplat.data.dataset import DataOptions, Dataset, DataWarning, Sample, Spool
 from bplat.data.files import Root
 from bplat.data.names import class_name, first_split
-from bplat.data.options import DataOptions
-from bplat.data.samples import Dataset, DataWarning, Sample, Spool
 from bplat.data.tables.columns import Table, matching_title, titles_label
 from bplat.data.tables.paths import Locator
 from bplat.data.tables.rows import combined, read_label_file, read_rows
-from bplat.errors import BplatError, first_line
+from bplat.errors import BplatError, failing_as
 from bplat.progress import short_list
 
 BATCH_ROWS = 64  # held in memory at once, with their images
@@ -28,11 +27,9 @@ def read_parquet(root: Root, shards: list[Path], options: DataOptions, need_trai
     spool = Spool()
 
     def read(shard: Path) -> Dataset:
-        try:
-            with pq.ParquetFile(shard, pre_buffer=False, buffer_size=2**20) as file:
-                return _read_shard(file, shard, root, splits[shard], options, spool)
-        except pa.ArrowException as error:
-            raise BplatError(f"{shard} is not a readable Parquet file: {first_line(error)}") from error
+        problem = f"{shard} is not a readable Parquet file"
+        with failing_as(problem, pa.ArrowException), pq.ParquetFile(shard, pre_buffer=False, buffer_size=2**20) as file:
+            return _read_shard(file, shard, root, splits[shard], options, spool)
 
     parts = [read(shard) for shard in shards if shard not in training]
     if need_train or len(combined(parts).labels()) < 2:

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from bplat.data.dataset import DataOptions
 from bplat.data.names import MISSING, is_split_name, one_to_one, split_of
-from bplat.data.options import DataOptions
 from bplat.data.tables.spreadsheet import from_cell
 from bplat.errors import BplatError
 from bplat.progress import short_list

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from bplat.data.dataset import Sample
 from bplat.data.files import Root, is_image_name, suffix_of
 from bplat.data.names import first_split, split_of
-from bplat.data.samples import Sample
 from bplat.data.tables.columns import Table, title_key, titles_label, titles_path
 from bplat.errors import BplatError
 

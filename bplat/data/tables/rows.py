@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from bplat.data.dataset import DataOptions, Dataset, DataWarning, Sample, count_of
 from bplat.data.files import Root
 from bplat.data.names import MISSING, class_name, combined_labels, first_split, one_to_one, split_of
-from bplat.data.options import DataOptions
-from bplat.data.samples import Dataset, DataWarning, Sample, count_of
 from bplat.data.tables.columns import (
     YES,
     NoLabelsError,

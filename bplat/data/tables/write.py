@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from bplat.data.dataset import Dataset, Sample, digest
 from bplat.data.names import MISSING, combined_labels
-from bplat.data.samples import Dataset, Sample, digest
 from bplat.data.tables.rows import LIST
 from bplat.data.tables.spreadsheet import REWRITTEN, guarded, to_cell, write_csv
 from bplat.images.decode import open_image

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bplat.card import Card
-from bplat.errors import BplatError, first_line
+from bplat.errors import BplatError, failing_as
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import BackendOptions, OptimisationError, Outputs, Pixels, in_buckets
 from bplat.runtime.onnx_file import add_outputs, output_widths, served_graph
@@ -91,7 +91,6 @@ class CpuSession:
         return in_buckets(run, images, [self._fixed_batch or len(images)])
 
     def _fetch(self, names: list[str], images: Pixels) -> list[Any]:
-        try:
+        # ONNX Runtime's exceptions share no base class.
+        with failing_as("ONNX Runtime cannot run the graph", Exception, kind=RuntimeError):
             return self._session.run(names, {"image": images})
-        except Exception as error:  # ONNX Runtime's exceptions share no base class
-            raise RuntimeError(f"ONNX Runtime cannot run the graph: {first_line(error)}") from error

@@ -31,7 +31,7 @@ def fuse_integer_products(model: onnx.ModelProto, kernel: str | None = None) -> 
         (activation, weight, bias), (product,) = gemm.input, gemm.output
         quantised, step = graph.source(activation), graph.source(activation, 1)
         graph.makers[quantised].input[2] = graph.add(f"{product}.zero", ZERO)
-        if kernel and (layout := _packed(graph.constant(weight, 0), kernel)):
+        if kernel and (layout := packed(graph.constant(weight, 0), kernel)):
             scales = graph.constant(activation, 1) * graph.constant(weight, 1)
             graph.replace(product, kernel, quantised, scales, bias, *layout)
         else:
@@ -41,7 +41,7 @@ def fuse_integer_products(model: onnx.ModelProto, kernel: str | None = None) -> 
     model.opset_import.append(helper.make_opsetid(MICROSOFT, 1))
 
 
-def _packed(weights: NDArray[np.int8], product: str) -> list[NDArray[Any]] | None:
+def packed(weights: NDArray[np.int8], product: str) -> list[NDArray[Any]] | None:
     """[inputs, outputs] as kernels/linear.c takes them for that operator. None for weights that it cannot take."""
     return _in_panels(weights) if product == "VnniProduct" else _in_pieces(weights)
 

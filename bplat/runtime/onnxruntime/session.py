@@ -5,7 +5,7 @@ from typing import Any
 
 import onnxruntime as ort
 
-from bplat.errors import BplatError, first_line
+from bplat.errors import failing_as
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 FATAL = 4  # a log level: lesser errors reach us as exceptions
@@ -24,13 +24,11 @@ def open_session(
     options.intra_op_num_threads = threads
     options.log_severity_level = FATAL
     options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs the cores are for decoding
-    try:
+    with failing_as("ONNX Runtime cannot load the graph", Exception):  # ONNX Runtime's exceptions share no base class
         if operators:
             options.register_custom_ops_library(operators)
         session = ort.InferenceSession(
             graph, options, providers or [CPU], enable_fallback=False, disabled_optimizers=set(disabled_optimizers)
         )
-    except Exception as error:  # ONNX Runtime's exceptions share no base class
-        raise BplatError(f"ONNX Runtime cannot load the graph: {first_line(error)}") from error
     session._model_bytes = None  # a copy of every weight, kept only to change providers
     return session

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from bplat.data.samples import digest
+from bplat.data.dataset import digest
 
 SHARE = 0.2
 MOST = 2000  # images, or ten a class if that is more

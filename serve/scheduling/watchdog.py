@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from bplat.serve.logs import log
+from bplat.serve.monitoring.logs import log
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -18,7 +18,7 @@ from bplat.errors import (
     UnsupportedImageError,
 )
 from bplat.progress import printable
-from bplat.serve.logs import log
+from bplat.serve.monitoring.logs import log
 
 CALLER_GONE = 499  # nginx's status for it; logged and counted, never sent
 FULL = "the service is full: try again shortly"

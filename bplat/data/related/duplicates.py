@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from bplat.data.samples import digest
+from bplat.data.dataset import digest
 from bplat.machine import batched, map_ahead
 from bplat.progress import track
 

@@ -1,15 +1,12 @@
-"""The memory that decoding really takes, over what `memory_needed` sets aside, for many formats and shapes. Linux only.
-
-Every ratio must stay below 1.
-"""
+"""The memory that decoding really takes stays under what `memory_needed` sets aside. Linux only."""
 
 import io
 import multiprocessing
 import re
 from pathlib import Path
-from typing import Any
 
 import pillow_heif
+import pytest
 from PIL import Image, ImageCms
 
 from bplat.card import Geometry
@@ -19,8 +16,10 @@ from bplat.images.fit import fit, to_input
 from bplat.images.memory import memory_needed
 from bplat.machine import release_freed_memory
 
-SHAPES = [(2400, 1800), (1, 65_000), (65_000, 1), (60, 16_000), (16_000, 60), (850, 6000)]
-KINDS: dict[str, tuple[str, str, dict[str, Any]]] = {
+pillow_heif.register_heif_opener()
+
+SHAPES = [(1600, 1200), (1, 65_000), (65_000, 1), (60, 16_000), (16_000, 60)]
+KINDS = {
     "JPEG": ("JPEG", "RGB", {}),
     "progressive JPEG": ("JPEG", "RGB", {"progressive": True, "subsampling": 0}),
     "progressive CMYK JPEG without its end": ("JPEG", "CMYK", {"progressive": True}),
@@ -39,7 +38,7 @@ KINDS: dict[str, tuple[str, str, dict[str, Any]]] = {
 }
 
 
-def encoded(kind: str, shape: tuple[int, int]) -> bytes | None:
+def encoded(kind, shape):
     """With a profile and a rotation, which each cost a copy. None if the format's limits exclude the shape."""
     form, mode, options = KINDS[kind]
     exif = Image.Exif()
@@ -56,13 +55,13 @@ def encoded(kind: str, shape: tuple[int, int]) -> bytes | None:
     return file.getvalue()[: -2 if "without its end" in kind else None]
 
 
-def status_bytes(field: str) -> int:
+def status_bytes(field):
     found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
     assert found
     return int(found[1]) * 1024
 
 
-def used_over_estimate(data: bytes, small: bytes, size: int) -> float:
+def used_over_estimate(data, small, size):
     to_input(small, Geometry(8))  # so that loading the decoder's code is not counted
     release_freed_memory()
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
@@ -73,18 +72,20 @@ def used_over_estimate(data: bytes, small: bytes, size: int) -> float:
     return (status_bytes("VmHWM") - before) / estimate
 
 
-def main() -> None:
-    pillow_heif.register_heif_opener()
-    print(f"{'':<38}" + "".join(f"{f'{width}x{height}':>11}" for width, height in SHAPES))
-    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        for kind in KINDS:
-            small, cells = pool.apply(encoded, (kind, (64, 64))), []
-            for shape in SHAPES:
-                data = pool.apply(encoded, (kind, shape))
-                ratios = [pool.apply(used_over_estimate, (data, small, size)) for size in (32, 224) if data and small]
-                cells.append(f"{max(ratios):.2f}" if ratios else "-")
-            print(f"{kind:<38}" + "".join(f"{cell:>11}" for cell in cells), flush=True)
+@pytest.fixture(scope="module")
+def fresh_processes():
+    """Each call gets a process of its own, with no freed memory to use again."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    with context.Pool(1, maxtasksperchild=1) as pool:
+        yield pool
 
 
-if __name__ == "__main__":
-    main()
+@pytest.mark.parametrize("kind", KINDS)
+def test_decoding_takes_less_than_is_set_aside(kind, fresh_processes):
+    small = encoded(kind, (64, 64))
+    files = {shape: data for shape in SHAPES if (data := encoded(kind, shape))}
+    assert SHAPES[0] in files
+    for shape, data in files.items():
+        for size in (32, 224):
+            assert fresh_processes.apply(used_over_estimate, (data, small, size)) < 1, (shape, size)

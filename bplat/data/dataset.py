@@ -4,17 +4,51 @@ import hashlib
 import tempfile
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from bplat.data.files import suffix_of
 from bplat.data.names import SPLITS
+from bplat.errors import BplatError
 from bplat.progress import short_list
 
 WarningKind = Literal["skipped", "layout", "classes", "groups", "pixels", "leak"]
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """The flags that say how a data set is read. What is left unset is recognised from the data."""
+
+    label_column: str | None = None
+    path_column: str | None = None
+    exclude: Sequence[str] | None = None  # globs, kept as a list so that they come back from JSON unchanged
+    layout: str | None = None
+    group: str | None = None  # a column's title, or a regular expression
+
+    def __post_init__(self) -> None:
+        globs = [self.exclude] if isinstance(self.exclude, str) else self.exclude or []
+        object.__setattr__(self, "exclude", list(globs) or None)
+        if self.layout not in (None, "folders"):
+            raise BplatError(f"layout must be folders, not {self.layout!r}")
+        if self.layout and (self.label_column or self.path_column):
+            raise BplatError("--layout folders reads no table, so --label-column and --path-column do not apply")
+
+    @classmethod
+    def among(cls, options: Mapping[str, Any]) -> Self:
+        """From a run's options, which hold others too."""
+        return cls(**{option.name: options.get(option.name) for option in fields(cls)})
+
+    def flags(self) -> list[str]:
+        """The words of a command line that reads the data in the same way."""
+        words = []
+        for option in fields(DataOptions):
+            value = getattr(self, option.name)
+            for text in [value] if isinstance(value, str) else value or []:
+                words += ["--" + option.name.replace("_", "-"), text]
+        return words
 
 
 class DataWarning(str):

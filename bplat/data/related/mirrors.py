@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from bplat.data.duplicates import LUMA, THUMBNAIL_SIZE, Floats, Thumbnails
-from bplat.data.holdout import folds
 from bplat.data.loading import Identity
+from bplat.data.related.duplicates import LUMA, THUMBNAIL_SIZE, Floats, Thumbnails
+from bplat.data.related.holdout import folds
 
 MOST_IMAGES = 4000
 FOLDS = 5

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from bplat.card import Card
-from bplat.data.duplicates import HASH_BYTES, matching_hashes, perceptual_hash
+from bplat.data.dataset import Dataset, Sample, digest
 from bplat.data.loading import Identity
+from bplat.data.related.duplicates import HASH_BYTES, matching_hashes, perceptual_hash
 from bplat.data.released import presumed_training_files
-from bplat.data.samples import Dataset, Sample, digest
 from bplat.errors import BplatError
 from bplat.machine import map_ahead
 
