@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from bplat import Classifier, train
-from bplat.explain.evidence import GRID, Evidence
+from bplat.explain.views import GRID, Evidence
 
 SIZE, CRACK_SIDE, SPOTS = 64, 16, 3
 FIRST_SEED = 2_000_000  # of the reported tiles. Try a change to the method on others.

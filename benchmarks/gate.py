@@ -72,8 +72,7 @@ def tightest_check(gate: ParityGate, graph: Artifact) -> Check:
 def faulty_runs(gate: ParityGate, sound: Artifact) -> Iterator[tuple[str, Artifact, Backend]]:
     """Each under the sound file's card, as a backend with that fault would have it."""
     model: Any = gate.source
-    export = sound.card.export
-    assert export
+    export = sound.export
 
     def exported(model: Any, card: Any = gate.card) -> tuple[Artifact, Backend]:
         graph = to_graph(model, card, export.precision, calibration=gate.images.calibration)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from bplat.evaluation.run import evaluate
     from bplat.export.api import export_onnx
     from bplat.importing.api import import_model
-    from bplat.runtime.predictions import Prediction
+    from bplat.runtime.backend import Prediction
     from bplat.training.api import train
 
 __all__ = ["BplatError", "Classifier", "Prediction", "evaluate", "export_onnx", "import_model", "train"]
@@ -19,7 +19,7 @@ __version__ = "0.4.0"
 # Each is imported at its first use, so that `import bplat` waits for neither torch nor NumPy.
 _MODULES = {
     "Classifier": "bplat.classifier",
-    "Prediction": "bplat.runtime.predictions",
+    "Prediction": "bplat.runtime.backend",
     "evaluate": "bplat.evaluation.run",
     "export_onnx": "bplat.export.api",
     "import_model": "bplat.importing.api",

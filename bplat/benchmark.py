@@ -12,7 +12,7 @@ from bplat.card import Card
 from bplat.errors import NoGpuError, UnavailableError, first_line
 from bplat.images.bundled import drawn_images
 from bplat.machine import processor_name
-from bplat.progress import note, track
+from bplat.progress import aligned, note, track
 from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import Pixels
 from bplat.runtime.choice import candidates
@@ -92,19 +92,15 @@ class SpeedTable:
         return max(self.rows, key=lambda row: row.images_per_second)
 
     def __str__(self) -> str:
-        width = max(len(row.backend) for row in self.rows)
-        lines = [
-            f"{self.model}{'' if self.trained else ' (untrained weights)'} at {self.size} px, "
-            f"{self.threads} thread(s), {self.machine}",
-            f"Speed is over {self.baseline}: the median of {self.rounds} rounds, and its quartiles.",
-            "",
-            f"{'backend':<{width}}  batch        ms  images/s  speed",
-        ]
-        lines += [
-            f"{r.backend:<{width}}  {r.batch:>5}  {r.ms_per_batch:>8.2f}  {r.images_per_second:>8.1f}  {r.speed}"
-            for r in self.rows
-        ]
-        return "\n".join([*lines, "", f"Fastest: {self.fastest.backend} at batch {self.fastest.batch}."])
+        rows = [["backend", "batch", "ms", "images/s", "speed"]]
+        for row in self.rows:
+            times = f"{row.ms_per_batch:.2f}", f"{row.images_per_second:.1f}"
+            rows.append([row.backend, str(row.batch), *times, str(row.speed)])
+        model, fastest = self.model + ("" if self.trained else " (untrained weights)"), self.fastest
+        head = f"{model} at {self.size} px, {self.threads} thread(s), {self.machine}"
+        legend = f"Speed is over {self.baseline}: the median of {self.rounds} rounds, and its quartiles."
+        verdict = f"Fastest: {fastest.backend} at batch {fastest.batch}."
+        return "\n".join([head, legend, "", *aligned(rows), "", verdict])
 
 
 def contenders(artifacts: Sequence[Artifact], device: str, threads: int, max_batch: int) -> Contenders:

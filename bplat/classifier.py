@@ -10,16 +10,13 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from bplat.errors import BplatError, ImageError
-from bplat.explain import VIEW_OF_OPTION
-from bplat.explain.evidence import Evidence, Occlusion
-from bplat.explain.maps import Maps, read_maps
+from bplat.explain.views import VIEW_OF_OPTION, Evidence, Maps, Occlusion, read_maps
 from bplat.files import AnyPath
 from bplat.images.decode import as_seen, open_image
 from bplat.images.fit import field_of_view, fit
 from bplat.machine import batched, map_ahead
-from bplat.runtime.backend import Logits, Outputs, Pixels
+from bplat.runtime.backend import Logits, Outputs, Pixels, Predictions
 from bplat.runtime.loaded import LoadedModel
-from bplat.runtime.predictions import Predictions
 
 ImageSource = AnyPath | bytes | Image.Image | NDArray[np.uint8]
 

@@ -1,6 +1,6 @@
-"""The errors that a user can cause. Each message names the cause and fits on one line."""
+"""The errors that a user can cause, and help with their wording. Each names the cause and fits on one line."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -56,3 +56,7 @@ def failing_as(problem: str, *caught: type[Exception], kind: type[Exception] = B
         yield
     except caught as error:
         raise kind(f"{problem}: {first_line(error)}") from error
+
+
+def short_list(names: Sequence[str]) -> str:
+    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")

@@ -1,10 +1,11 @@
-"""Progress and notes. They go to standard error, so that results can be piped."""
+"""Text for a terminal. Progress and notes go to standard error, so that results can be piped."""
 
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -21,10 +22,6 @@ _receiver: Callable[[str, int], None] | None = None
 def printable(text: str) -> str:
     """Text with control characters escaped, so that a file name or label cannot drive the terminal."""
     return "".join(char if char.isprintable() or char in HARMLESS else ascii(char)[1:-1] for char in text)
-
-
-def short_list(names: Sequence[str]) -> str:
-    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
 
 
 def send_notes_to(receiver: Callable[[str, int], None]) -> None:
@@ -72,3 +69,13 @@ def track(
                 note(f"{description}: {done / total:.0%} done, about {left:.0f} s left")
                 last_line = now
             yield item
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The first column is set to the left. On a terminal, a Japanese character is two cells wide."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    first_width, *widths = (max(map(cell_len, column)) for column in zip(*rows, strict=True))
+    return [
+        "  ".join([first + " " * (first_width - cell_len(first)), *map(str.rjust, others, widths)])
+        for first, *others in rows
+    ]

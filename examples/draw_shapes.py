@@ -1,4 +1,4 @@
-"""Draw a seeded detection set in COCO's format: triangles, squares and discs, on pictures of several sizes."""
+"""Draw a seeded detection set in COCO's format: triangles, squares and discs, on images of several sizes."""
 
 import json
 import math

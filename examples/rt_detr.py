@@ -58,7 +58,7 @@ def detector(variant: str, size: int, classes: int) -> Any:
 
 
 def sides(image: Tensor) -> Tensor:
-    """What a box's four numbers are divided by: RT-DETR's are shares of the picture, which is squashed to a square."""
+    """What a box's four numbers are divided by: RT-DETR's are shares of the image, which is squashed to a square."""
     return torch.tensor([image.shape[2], image.shape[1]] * 2)
 
 

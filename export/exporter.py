@@ -41,8 +41,7 @@ def to_graph(
         return with_card(static.model, replace(card, export=static.export))
 
     if fp32:
-        assert fp32.card.export
-        graph, embedding = served_graph(fp32), fp32.card.export.embedding
+        graph, embedding = served_graph(fp32), fp32.export.embedding
     else:
         assert model is not None
         graph = traced_graph(model, card, batch)
@@ -56,9 +55,8 @@ def to_graph(
 
 
 def with_embedding_output(artifact: Artifact) -> Artifact:
-    export = artifact.card.export
-    assert export and export.embedding
-    export = replace(export, embedding=replace(export.embedding, is_output=True))
+    assert artifact.export.embedding
+    export = replace(artifact.export, embedding=replace(artifact.export.embedding, is_output=True))
     return with_card(served_graph(artifact), replace(artifact.card, export=export))
 
 

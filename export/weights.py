@@ -10,12 +10,12 @@ from torch import nn
 from bplat import pretrained
 from bplat.card import Card
 from bplat.data.dataset import Dataset
-from bplat.errors import BplatError
+from bplat.errors import BplatError, short_list
 from bplat.images.bundled import bundled_crops
 from bplat.model.checkpoint import arguments_for, build_model, load_checkpoint, seal
 from bplat.model.config import VARIANTS
 from bplat.model.pixels import PixelModel
-from bplat.progress import note, short_list, warn
+from bplat.progress import note, warn
 from bplat.runtime.artifact import read_artifact
 from bplat.runtime.eager import EagerReference
 

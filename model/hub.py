@@ -23,9 +23,9 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from bplat.card import Card
-from bplat.errors import BplatError, first_line
+from bplat.errors import BplatError, first_line, short_list
 from bplat.model.checkpoint import build_model, has_branches, seal
-from bplat.progress import note, short_list, warn
+from bplat.progress import note, warn
 
 DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"  # Apache 2.0
 BACKBONE_SIZE = 140  # px, or 10 x 10 patches; the 518 that it was made for costs twenty times as much

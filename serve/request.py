@@ -13,8 +13,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
 from bplat.errors import DeviceFaultError
-from bplat.runtime.backend import Pixels
-from bplat.runtime.predictions import Prediction
+from bplat.runtime.backend import Pixels, Prediction
 from bplat.serve.errors import CALLER_GONE, Refusal, as_refusal
 from bplat.serve.monitoring.logs import log
 from bplat.serve.monitoring.metrics import NO_MODEL

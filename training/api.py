@@ -18,7 +18,7 @@ from bplat.training.processes import join
 from bplat.training.recipe import read_overrides
 from bplat.training.run.fit import Run
 from bplat.training.run.folder import RunFolder
-from bplat.training.setup.options import Options
+from bplat.training.setup.plan import Options
 from bplat.training.setup.start import new_run, resumed_run
 
 

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from bplat.audit.labels import Separation, judge_labels
+from bplat.data.checks import inspected
 from bplat.data.dataset import Dataset, Sample
-from bplat.data.inspection import inspected
 from bplat.data.loading import load
 from bplat.data.names import ordered
 from bplat.data.related.duplicates import duplicate_groups, joined
-from bplat.errors import BplatError, ImageError
+from bplat.errors import BplatError, ImageError, short_list
 from bplat.files import AnyPath
 from bplat.images.decode import open_image
 from bplat.images.header import header_of
 from bplat.machine import batched, map_ahead
-from bplat.progress import note, short_list, warn
+from bplat.progress import note, warn
 from bplat.runtime.backend import Outputs
 from bplat.runtime.loaded import LoadedModel
 
@@ -96,7 +96,7 @@ class Audit:
         if len(self.classes) == 1:
             return "there is only one class"
         classes = short_list(ordered(sample.label for sample in self.unjudged))
-        return f"that takes unrelated pictures of the same class and of another (see {classes})"
+        return f"that takes unrelated images of the same class and of another (see {classes})"
 
     def as_dict(self) -> dict[str, Any]:
         suspects = []

@@ -13,7 +13,7 @@ from bplat.data.dataset import DataOptions, Dataset
 from bplat.data.files import suffix_of
 from bplat.data.names import SPLITS, ordered
 from bplat.files import AUDIT, TABLE, check_output, write_atomically
-from bplat.progress import note, printable
+from bplat.progress import aligned, note, printable
 
 DEFAULT_PAGE = Path("audit.html")
 
@@ -29,10 +29,9 @@ def data(
     **data_options: Any,
 ) -> None:
     """Say what a data set holds: its layout, classes and splits, what is skipped, and what looks wrong."""
-    from bplat.data.inspection import inspected
+    from bplat.data.checks import inspected
     from bplat.data.sources import open_dataset
     from bplat.data.tables.write import write_table
-    from bplat.evaluation.text import aligned
 
     dataset = open_dataset(path, DataOptions(**data_options), quiet=True)
     if out:

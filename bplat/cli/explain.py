@@ -36,7 +36,7 @@ def explain(
     """Draw which parts of an image support a class, or a position's cluster and attention."""
     from bplat.classifier import Classifier
     from bplat.explain.figure import PANEL_WIDTH, draw_evidence, draw_maps
-    from bplat.explain.maps import Maps, parse_query
+    from bplat.explain.views import Maps, parse_query
     from bplat.images.decode import decode
 
     check_output(out, FIGURE, image)

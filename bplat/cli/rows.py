@@ -17,8 +17,8 @@ from bplat.errors import BplatError, ImageError
 from bplat.images.fit import to_input
 from bplat.machine import batched, map_ahead
 from bplat.progress import printable
+from bplat.runtime.backend import Predictions
 from bplat.runtime.loaded import LoadedModel
-from bplat.runtime.predictions import Predictions
 
 STANDARD_INPUT = Path("-")
 

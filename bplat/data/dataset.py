@@ -12,8 +12,7 @@ from typing import Any, Literal, Self
 
 from bplat.data.files import suffix_of
 from bplat.data.names import SPLITS
-from bplat.errors import BplatError
-from bplat.progress import short_list
+from bplat.errors import BplatError, short_list
 
 WarningKind = Literal["skipped", "layout", "classes", "groups", "pixels", "leak"]
 

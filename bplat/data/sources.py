@@ -1,23 +1,29 @@
 """From a `--data` value to a data set: the layout's reader, and then the rules that hold for every layout."""
 
 import io
+import re
 import shlex
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from bplat.data.checks import WRITE_A_TABLE, class_warnings, unused_annotations
-from bplat.data.dataset import DataOptions, Dataset, DataWarning, Sample, Spool, skip_warnings
+from bplat.data.dataset import DataOptions, Dataset, DataWarning, Sample, Spool, count_of, skip_warnings
 from bplat.data.files import Root, is_image_name, suffix_of
-from bplat.data.groups import with_groups
 from bplat.data.layouts.folders import read_folders
 from bplat.data.layouts.label_files import read_list, with_label_files
 from bplat.data.names import SPLITS, ordered
+from bplat.data.tables.columns import matching_title, titles_label
 from bplat.data.tables.text import TABLE_SUFFIXES
-from bplat.errors import BplatError, failing_as
+from bplat.errors import BplatError, failing_as, short_list
 from bplat.files import cache_folder
-from bplat.progress import short_list, warn
+from bplat.progress import warn
+
+FEWEST_GROUPS = 5  # to hold out a fifth of them
+CHANCE = 0.05  # a column is offered if its repeats are less likely than this to stay within classes by accident
 
 
 def open_dataset(
@@ -44,7 +50,7 @@ def open_dataset(
     dataset = replace(dataset, rows=rows, name=dataset.name or (path.resolve().name if path.is_dir() else path.stem))
     if not dataset.samples:
         raise BplatError("; ".join([f"{data} has no labelled images", *skip_warnings(rows)[:1], *hints]))
-    dataset = with_groups(dataset, options.group)
+    dataset = _with_groups(dataset, options.group)
 
     classes = dataset.classes or ordered(dataset.labels("train") or dataset.labels())
     warnings = [*hints, *dataset.warnings, *skip_warnings(rows), *class_warnings(dataset, classes)]
@@ -67,7 +73,7 @@ def unlabelled_samples(source: str | Path, group: str | None = None) -> list[Sam
         raise BplatError(f"{source} has no images")
     dataset = replace(dataset, rows=[replace(row, label="", split="train") for row in dataset.samples])
     with suppress(BplatError):  # only the labelled images need have the column, or match the pattern
-        dataset = with_groups(dataset, group)
+        dataset = _with_groups(dataset, group)
     return dataset.rows
 
 
@@ -127,3 +133,62 @@ def _read_cifar(name: str) -> Dataset:
             packed = spool.add(encoded.getvalue())
             rows.append(Sample(f"{split}#{number}", images.classes[label], name, packed=packed, split=split))
     return Dataset(rows, "downloaded by torchvision", name, images.classes)
+
+
+def _with_groups(dataset: Dataset, wanted: str | None) -> Dataset:
+    """Which images the user says belong together: those of one part, patient or video.
+
+    `wanted` is `--group`. Without it, a table's `group` column is used, and one that looks like it is offered.
+    """
+    title = matching_title(dataset.spare_columns, wanted or "group")
+    groups = dataset.spare_columns[title] if title else _captures(dataset, wanted) if wanted else {}
+    warnings = list(dataset.warnings)
+    if not any(groups.values()):
+        if wanted:
+            problem = "is an empty column" if title else f"matches no path, such as {dataset.rows[0].name}"
+            raise BplatError(f"--group {wanted} {problem}")
+        return replace(dataset, warnings=[*warnings, *_offers(dataset)])
+    if not wanted and _too_few(groups, dataset.samples):
+        problem = f"its {len(set(groups.values()) - {''}):,} values are too few; pass --group {title} to insist"
+        warnings.append(DataWarning("groups", f"the column {title} does not keep related images together: {problem}"))
+        return replace(dataset, warnings=warnings)
+
+    if alone := [row.name for row in dataset.samples if not groups.get(row.name)]:
+        warnings.append(DataWarning("groups", f"no group is given for {count_of(alone)}, so each is a group by itself"))
+    rows = [replace(row, group=groups.get(row.name, "")) for row in dataset.rows]
+    columns = dataset.columns | {"group": title or f"the pattern {wanted}"}
+    return replace(dataset, rows=rows, columns=columns, warnings=warnings)
+
+
+def _captures(dataset: Dataset, wanted: str) -> dict[str, str]:
+    titles = list(dataset.spare_columns)
+    no_column = f"--group {wanted} is not a spare column" + (f" (there are {short_list(titles)})" if titles else "")
+    with failing_as(f"{no_column}, nor a regular expression", re.error):
+        pattern = re.compile(wanted)
+    if not pattern.groups:
+        raise BplatError(f"{no_column}, and a pattern needs brackets round the group, as in '(.+)_'")
+    return {row.name: match[1] or "" for row in dataset.rows if (match := pattern.search(row.name))}
+
+
+def _too_few(groups: dict[str, str], samples: list[Sample]) -> bool:
+    """Most classes need a group to train on and another to hold out. An image without a group is one by itself."""
+    pairs = {(row.label, groups.get(row.name) or row.name) for row in samples}
+    in_class = Counter(label for label, _ in pairs)
+    single = sum(count == 1 for count in in_class.values())
+    return len({group for _, group in pairs}) < FEWEST_GROUPS or (single > len(in_class) / 2 and "" not in in_class)
+
+
+def _offers(dataset: Dataset) -> Iterator[DataWarning]:
+    """Columns whose values repeat, and never cross classes. A finer kind of label does that too, and is not offered."""
+    sizes = Counter(row.label for row in dataset.samples)
+    same_class = sum((size / sizes.total()) ** 2 for size in sizes.values())  # the chance, for two images
+    for title, cells in dataset.spare_columns.items():
+        given = {row.name: (cells[row.name], row.label) for row in dataset.samples if cells.get(row.name)}
+        values = {value for value, _ in given.values()}
+        stays_in_class = len(set(given.values())) == len(values) and same_class ** (len(given) - len(values)) < CHANCE
+        if stays_in_class and not titles_label(title) and not _too_few(cells, dataset.samples):
+            yield DataWarning(
+                "groups",
+                f"the column {title} has {len(values):,} values for {len(given):,} images, and none crosses classes: "
+                f"if it marks images of one subject, pass --group {shlex.quote(title)}, or the score will flatter",
+            )

@@ -14,14 +14,13 @@ from bplat.data.dataset import DataOptions, Dataset, Sample, count_of
 from bplat.data.loading import Identity, group_names, load
 from bplat.data.related.seen import ImageRecord, for_scoring, trained_on
 from bplat.data.sources import open_dataset
-from bplat.errors import BplatError
+from bplat.errors import BplatError, short_list
 from bplat.evaluation.accuracy import numbered
-from bplat.evaluation.answers import Answer, answer_for, compare, write_mistakes
 from bplat.evaluation.confidence import alarms_for
-from bplat.evaluation.summary import Evaluation, WholeSplit, summarise
+from bplat.evaluation.summary import Answer, Evaluation, WholeSplit, answer_for, compare, summarise, write_mistakes
 from bplat.files import MISTAKES, AnyPath, check_output
 from bplat.machine import batched
-from bplat.progress import note, short_list, warn
+from bplat.progress import note, warn
 from bplat.runtime.loaded import LoadedModel
 
 SPLITS = ("auto", "test", "val", "train", "all")
@@ -76,23 +75,16 @@ def evaluate(
     if old and len(old_answers) < len(images):
         raise BplatError("some images could be read for the model but not for the baseline: --exclude them")
 
-    all_groups, fair = _groups(images, dataset, cards)
-    related = [image.sample.name for image, is_fair in zip(images, fair, strict=True) if not is_fair]
-    if old and not any(fair):
-        raise BplatError(f"{card.name} or {cards[1].name} trained on each of these images, so compare them on others")
-    if related and (not any(fair) or (split in ("train", "all") and not old)):
-        warn(f"{len(related)} of these {len(images)} images are training images or related, so the score flatters")
-        fair = [True] * len(images)
-    elif related:
-        warn(f"left out {count_of(related)}, since training saw them or related ones")
+    all_groups, unrelated = _groups(images, dataset, cards)
+    fair = _to_score(images, unrelated, cards, training_is_wanted=split in ("train", "all") and not old)
     answers, groups = list(compress(all_answers, fair)), list(compress(all_groups, fair))
 
     name = chosen.split
     if name in ("unseen", "all") and split == "auto":
         held_out = ImageRecord.held_out_by(card).recognises(list(compress(images, fair)))
         name = "held-out" if len(held_out) == len(answers) else "unseen" if len(answers) < len(images) else name
-    for each in cards if name in ("unseen", "all") else []:
-        if not ImageRecord.seen_by(each).complete:
+    for each in cards:
+        if name in ("unseen", "all") and not ImageRecord.seen_by(each).complete:
             warn(f"{each.name} does not record all that it trained on: if that includes these, the score flatters it")
     left_out = len(images) - len(answers) + (0 if is_users_split else chosen.left_out)
     result = replace(summarise(answers, card, name, groups), left_out=left_out)
@@ -111,11 +103,24 @@ def evaluate(
 
     if min_top1 is not None and result.top1 < min_top1:
         result.failures.append(f"top-1 is {result.top1:.2%}, which is below --min-top1 {min_top1:g}")
-    if min_top1 is not None and split == "auto" and len(related) == len(images):
+    if min_top1 is not None and split == "auto" and not any(unrelated):
         result.failures.append("--min-top1 cannot be shown on training images: score others")
     if fail_if_worse and result.baseline and result.baseline.difference_interval[1] < 0:
         result.failures.append(result.baseline.verdict)
     return result
+
+
+def _to_score(images: list[Identity], unrelated: list[bool], cards: list[Card], training_is_wanted: bool) -> list[bool]:
+    """Images that are related to training ones count only if they were asked for, or are all that there is."""
+    related = [image.sample.name for image, is_fair in zip(images, unrelated, strict=True) if not is_fair]
+    if len(cards) > 1 and not any(unrelated):
+        raise BplatError(f"{cards[0].name} or {cards[1].name} trained on each of these images, so compare on others")
+    if related and (training_is_wanted or not any(unrelated)):
+        warn(f"{len(related)} of these {len(images)} images are training images or related, so the score flatters")
+        return [True] * len(images)
+    if related:
+        warn(f"left out {count_of(related)}, since training saw them or related ones")
+    return unrelated
 
 
 def _check_classes(samples: Sequence[Sample], card: Card, positive: str | None) -> None:

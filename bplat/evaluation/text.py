@@ -1,14 +1,9 @@
 """An evaluation as `bplat eval` prints it."""
 
-from collections.abc import Sequence
-
-from rich.cells import cell_len
-
 from bplat.evaluation.accuracy import with_interval
-from bplat.evaluation.answers import Comparison
 from bplat.evaluation.confidence import RULE, TO_PROVE, Positive
-from bplat.evaluation.summary import Evaluation
-from bplat.progress import printable
+from bplat.evaluation.summary import Comparison, Evaluation
+from bplat.progress import aligned, printable
 
 CHANGES_SHOWN = 10
 
@@ -92,13 +87,3 @@ def _comparison(baseline: Comparison) -> list[str]:
     if len(baseline.classes) > CHANGES_SHOWN:
         lines.append(f"and {len(baseline.classes) - CHANGES_SHOWN} more classes, which --json lists")
     return [*lines, baseline.verdict]
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """The first column is set to the left. On a terminal, a Japanese character is two cells wide."""
-    rows = [[printable(cell) for cell in row] for row in rows]
-    first_width, *widths = (max(map(cell_len, column)) for column in zip(*rows, strict=True))
-    return [
-        "  ".join([first + " " * (first_width - cell_len(first)), *map(str.rjust, others, widths)])
-        for first, *others in rows
-    ]

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 from PIL.PngImagePlugin import PngInfo
 
-from bplat.explain.evidence import Evidence
-from bplat.explain.maps import Maps
+from bplat.explain.views import Evidence, Maps
 from bplat.images.fit import Box
 from bplat.progress import printable
 
@@ -36,7 +35,7 @@ def draw_evidence(image: Image.Image, evidence: Evidence, title: str) -> bytes:
     """A PNG file: the image, what speaks for the class, and on the same scale what speaks against it."""
     values, label = np.array(evidence.values), printable(evidence.label)
     scale = np.abs(values).max() or 1.0
-    panels = [("the picture", _lit(image, evidence.view, np.ones(len(values))))]
+    panels = [("the image", _lit(image, evidence.view, np.ones(len(values))))]
     for side, signed in (("for", values), ("against", -values)):
         caption = f"{side} {label} {evidence.score:.1%} (peak {max(0, signed.max()):.2f})"
         panels.append((caption, _lit(image, evidence.view, signed.clip(0) / scale)))

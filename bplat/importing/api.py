@@ -17,8 +17,7 @@ from bplat.evaluation.run import evaluate
 from bplat.export.api import gate_for, open_data, write_if_it_passes
 from bplat.export.gate.checks import Report
 from bplat.files import IMPORTED, ONNX, AnyPath, check_output, replacing
-from bplat.importing import proof
-from bplat.importing.conversion import convert
+from bplat.importing.conversion import convert, plainly_decoded, prove
 from bplat.importing.preprocessing import Numbers, Pipeline, Preprocessing, Taken, measure, parse_number, parse_numbers
 from bplat.importing.sources import Source, imagenet_classes, open_source
 from bplat.importing.weights import Weights
@@ -93,7 +92,7 @@ def import_model(
             opened = replace(opened, pipeline=transform, pipeline_name="the transform")
         preprocessing, card, taken = _settle(out.stem, opened, flags, names)
         converted = convert(opened, card, preprocessing, threads)
-        checks, is_proved = proof.prove(converted, opened, preprocessing), opened.pipeline is not None
+        checks, is_proved = prove(converted, opened, preprocessing), opened.pipeline is not None
         model, card, top1 = converted.model, converted.card, None
         del opened, converted  # the gate needs their memory
         gc.collect()
@@ -163,7 +162,7 @@ def _settle(
     """Each setting from the last of these that states it: the source, its pipeline, and the flags."""
     taken = source.preprocessing.stated(source.origin)
     if source.pipeline and source.preprocessing.missing_flags():
-        taken |= measure(source.pipeline, proof.plainly_decoded()[:MEASURED_IMAGES]).stated(source.pipeline_name)
+        taken |= measure(source.pipeline, plainly_decoded()[:MEASURED_IMAGES]).stated(source.pipeline_name)
     taken |= flags.stated(FLAGS)
     preprocessing = Preprocessing(**{setting: value for setting, (value, _) in taken.items()})
 

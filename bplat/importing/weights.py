@@ -16,10 +16,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from bplat.card import Card
-from bplat.errors import BplatError, first_line
+from bplat.errors import BplatError, first_line, short_list
 from bplat.model.checkpoint import FOLDED, build_model, has_branches
 from bplat.model.stem import Affine
-from bplat.progress import note, short_list
+from bplat.progress import note
 
 # What training scripts save beside their weights. Each is read as a placeholder, so none of its code runs.
 IGNORED_OBJECTS = [

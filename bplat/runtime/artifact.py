@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from bplat.card import CARD_KEY, IMPORT_IT, Card, from_known_keys, safetensors_header
+from bplat.card import CARD_KEY, IMPORT_IT, Card, Export, from_known_keys, safetensors_header
 from bplat.errors import BplatError
 
 Kind = Literal["checkpoint", "onnx", "engine"]
@@ -32,6 +32,12 @@ class Artifact:
     card: Card
     content: bytes = field(repr=False)  # as read, so that replacing the file cannot change a loaded model
     origin: EngineOrigin | None = None
+
+    @property
+    def export(self) -> Export:
+        """Of an ONNX file or an engine."""
+        assert self.card.export
+        return self.card.export
 
     @cached_property
     def id(self) -> str:

@@ -1,13 +1,13 @@
-"""What a backend must do, and the options that it is opened with."""
+"""What a backend must do, the options that it is opened with, and its outputs, down to an image's best classes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bplat.card import Precision
+from bplat.card import Card, Precision
 from bplat.errors import UnavailableError
 
 Pixels = NDArray[np.uint8]
@@ -85,3 +85,31 @@ def in_buckets(run: Callable[[Pixels], Outputs], images: Pixels, buckets: Sequen
         else:
             results.append(run(batch))
     return Outputs.join(results)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    label: str
+    index: int
+    score: float
+
+
+class Predictions(list[Prediction]):
+    """One image's best classes, and whether it is unlike the training images (None if the model cannot tell)."""
+
+    def __init__(self, predictions: Iterable[Prediction] = (), unfamiliar: bool | None = None) -> None:
+        super().__init__(predictions)
+        self.unfamiliar = unfamiliar
+
+
+def top_predictions(logits: Logits, card: Card, top_k: int, min_score: float = 0.0) -> list[Prediction]:
+    """The best first. Scores are the softmax of the logits over the card's temperature."""
+    best = np.argsort(-logits, kind="stable")[:top_k]
+    wide = logits.astype(np.float64)
+    weights = np.exp((wide - wide[best[0]]) / (card.temperature or 1.0))
+    scores = [round(score, 6) for score in (weights[best] / weights.sum()).tolist()]
+    return [
+        Prediction(card.classes[index], index, score)
+        for index, score in zip(best.tolist(), scores, strict=True)
+        if not score < min_score
+    ]

@@ -57,11 +57,11 @@ def open_checked(artifact: Artifact, name: str, options: BackendOptions, notes: 
         return _self_tested(open_unchecked(artifact, name, options), artifact)
     except OptimisationError as error:
         line = f"running without {error.optimisation}: {error}"
-    plain, export = replace(options, optimise=False), artifact.card.export
+    plain = replace(options, optimise=False)
     try:
         backend = _self_tested(open_unchecked(artifact, name, plain), artifact)
     except SelfTestError as error:
-        if not (name == "onnxruntime" and export and export.precision == "fp16"):
+        if name != "onnxruntime" or artifact.export.precision != "fp16":
             raise
         from bplat.runtime.onnx_file import widened
 

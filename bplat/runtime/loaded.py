@@ -15,12 +15,11 @@ from bplat.files import AnyPath
 from bplat.machine import release_freed_memory, usable_cores
 from bplat.progress import note
 from bplat.runtime.artifact import Artifact, read_artifact
-from bplat.runtime.backend import Backend, BackendOptions, Outputs, Pixels
+from bplat.runtime.backend import Backend, BackendOptions, Outputs, Pixels, Predictions, top_predictions
 from bplat.runtime.choice import choose_backend, open_checked
 from bplat.runtime.familiarity import Detector
 from bplat.runtime.gpu import parse_device
 from bplat.runtime.onnxruntime import kernels
-from bplat.runtime.predictions import Predictions, top_predictions
 
 ALL_CORES_FROM = 0.004  # seconds per image on one core; below it, waking other cores costs more than they save
 NO_KERNELS = "running without the faster CPU kernels: they need x86-64 Linux, AVX2, and gcc when installing"

@@ -74,10 +74,10 @@ def served_graph(artifact: Artifact) -> onnx.ModelProto:
     """The graph with all of `output_widths` as outputs."""
     model = onnx.load_from_string(artifact.content)
     outputs = model.graph.output
-    batch = artifact.card.export and artifact.card.export.batch_size
+    batch = artifact.export.batch_size or "batch"
     for name, width in output_widths(artifact.card).items():
         if all(output.name != name for output in outputs):
-            outputs.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [batch or "batch", width]))
+            outputs.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [batch, width]))
     return model
 
 

@@ -33,9 +33,7 @@ class OpenVino:
     optimisation: str | None = None
 
     def __init__(self, artifact: Artifact, options: BackendOptions) -> None:
-        export = artifact.card.export
-        assert export
-        self.precision, self._batch = export.precision, export.batch_size or 1
+        self.precision, self._batch = artifact.export.precision, artifact.export.batch_size or 1
         self.batch_sizes: Sequence[int] = [self._batch]
         self._outputs = list(output_widths(artifact.card))
         settings = {

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import onnx
+from onnx import TensorProto, numpy_helper
 from torch import nn
 
 from bplat.card import Card, PhotoTest, Precision
@@ -13,16 +14,16 @@ from bplat.export.exporter import to_graph, with_card
 from bplat.export.gate.checks import Check, Report, at_most, none_of
 from bplat.export.gate.comparison import check_accuracy, check_agreement, check_levels, compare, in_batches
 from bplat.export.gate.gpu_rounding import rounding_session
-from bplat.export.gate.graph_reference import GraphReference
 from bplat.export.gate.images import GateImages, flat_images
 from bplat.export.gate.structure import check_structure
+from bplat.machine import release_freed_memory
 from bplat.runtime.artifact import Artifact
-from bplat.runtime.backend import Backend, BackendOptions, Logits, Pixels
+from bplat.runtime.backend import Backend, BackendOptions, Logits, Outputs, Picks, Pixels
 from bplat.runtime.eager import EagerReference
 from bplat.runtime.onnx_file import widened
 from bplat.runtime.onnxruntime.cpu import CpuSession
 from bplat.runtime.selftest import SEEDS, SelfTestError, make_self_test, run_self_test
-from bplat.runtime.tolerance import Expectation, Reference, spread
+from bplat.runtime.tolerance import JITTER, Expectation, Reference, spread
 
 NOT_COMPARED = ("export", "self_test")  # a checkpoint has none of the first, and has passed the second
 RECHECK_HEADROOM = 4  # another processor measures another noise
@@ -31,6 +32,9 @@ INSTEAD = {
     "fp16": "Export it in fp32, which a GPU runs too",
     "int8": "Export it in fp32 for a CPU, or in fp16 for a GPU",
 }
+
+# Their constants are weights, or int8's steps. Other operators' may be places or exponents, which must stay exact.
+LAYERS = {"Conv", "Gemm", "MatMul", "LayerNormalization", "BatchNormalization", "DequantizeLinear"}
 
 
 @dataclass(frozen=True)
@@ -70,13 +74,12 @@ class ParityGate:
         return self.with_self_test(graph)
 
     def with_self_test(self, graph: Artifact) -> Artifact:
-        assert graph.card.export
-        export = replace(graph.card.export, self_test=self._self_test(graph))
+        export = replace(graph.export, self_test=self._self_test(graph))
         return with_card(onnx.load_from_string(graph.content), replace(graph.card, export=export))
 
     def check(self, artifact: Artifact, backend: Backend) -> Report:
         report = Report()
-        differing = _differing_fields(artifact.card, self.card)
+        differing = _differing_fields(artifact, self.card)
         report.checks.append(none_of("card fields that differ from the checkpoint's", differing))
         if {"architecture", "arguments", "size", "classes"} & set(differing):
             return report
@@ -96,8 +99,7 @@ class ParityGate:
         return report
 
     def _self_test(self, graph: Artifact) -> PhotoTest:
-        assert graph.card.export
-        precision = graph.card.export.precision
+        precision = graph.export.precision
         if precision not in self._self_tests:
             # int8's scales fit the user's images, so on others it may be far from eager. It is its own reference.
             reference = GraphReference(graph, self.threads) if precision == "int8" else self.reference
@@ -106,9 +108,9 @@ class ParityGate:
 
     def _check_stored_tolerance(self, graph: Artifact) -> list[Check]:
         """A card whose tolerance is too wide would let any backend pass."""
-        if not (graph.card.export and graph.card.export.self_test):
+        if not graph.export.self_test:
             return []
-        stored, due = graph.card.export.self_test.tolerance, self._self_test(graph).tolerance
+        stored, due = graph.export.self_test.tolerance, self._self_test(graph).tolerance
         widening = np.divide(stored.median + stored.worst, np.maximum(due.median + due.worst, 1e-12)).max()
         check = at_most("the self-test's tolerance, over that measured here", widening, RECHECK_HEADROOM)
         return [replace(check, share_of_bound=None)]
@@ -197,12 +199,41 @@ def _check_finite(name: str, backend: Backend, flat: Pixels) -> Check:
     return at_most(f"{name}: NaN or infinite logits on flat and noise images", (~np.isfinite(logits)).sum(), 0, "d")
 
 
-def _differing_fields(card: Card, checkpoint: Card) -> list[str]:
+def _differing_fields(artifact: Artifact, checkpoint: Card) -> list[str]:
     names = [entry.name for entry in fields(Card) if entry.name not in NOT_COMPARED]
-    differing = [name for name in names if getattr(card, name) != getattr(checkpoint, name)]
-    assert card.export
-    if checkpoint.familiarity and not card.export.embedding:  # no image could be marked as unfamiliar
+    differing = [name for name in names if getattr(artifact.card, name) != getattr(checkpoint, name)]
+    if checkpoint.familiarity and not artifact.export.embedding:  # no image could be marked as unfamiliar
         differing.append("export.embedding")
-    if checkpoint.has_clusters and not card.export.probes:
+    if checkpoint.has_clusters and not artifact.export.probes:
         differing.append("export.probes")  # the pinned level would be skipped
     return differing
+
+
+class GraphReference:
+    """A graph as the reference: for an imported model that has no eager form, and for an int8 file's self-test."""
+
+    name = "the fp32 graph"
+
+    def __init__(self, graph: Artifact, threads: int) -> None:
+        self._graph, self._threads = graph, threads
+        self._session = CpuSession(graph, BackendOptions("cpu", threads, max_batch=1))
+
+    def run(self, images: Pixels, picks: Picks | None = None) -> Outputs:
+        assert picks is None, "it shows no picks, so it is never given any"
+        return self._session.run(images)
+
+    def jittered(self, deviation: float, seed: int) -> "GraphReference":
+        export = self._graph.export
+        if export and export.precision == "int8":  # it rounds for itself, and the least jitter makes it round afresh
+            deviation = JITTER["fp16"]
+        model, random = onnx.load_from_string(self._graph.content), np.random.default_rng(seed)
+        weights = {name for node in model.graph.node if node.op_type in LAYERS for name in node.input}
+        for tensor in model.graph.initializer:
+            if tensor.name in weights and tensor.data_type == TensorProto.FLOAT and tensor.dims:
+                values = numpy_helper.to_array(tensor)
+                moved = values + values * deviation * random.standard_normal(values.shape, np.float32)
+                tensor.CopyFrom(numpy_helper.from_array(moved, tensor.name))
+        content = model.SerializeToString()
+        del model, tensor  # which by now hold every weight twice
+        release_freed_memory()
+        return GraphReference(replace(self._graph, content=content), self._threads)

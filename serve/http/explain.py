@@ -12,9 +12,7 @@ from fastapi import APIRouter, Request
 from PIL import Image
 from starlette.responses import Response
 
-from bplat.explain import VIEW_OF_OPTION
-from bplat.explain.evidence import Occlusion
-from bplat.explain.maps import parse_query, read_maps
+from bplat.explain.views import VIEW_OF_OPTION, Occlusion, parse_query, read_maps
 from bplat.images.fit import Box
 from bplat.serve.errors import Refusal
 from bplat.serve.http import schemas

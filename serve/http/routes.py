@@ -13,8 +13,7 @@ from starlette.responses import Response
 
 from bplat.errors import ImageError
 from bplat.progress import printable
-from bplat.runtime.backend import Pixels
-from bplat.runtime.predictions import top_predictions
+from bplat.runtime.backend import Pixels, top_predictions
 from bplat.serve.errors import Refusal, in_one_line
 from bplat.serve.http import bodies, schemas
 from bplat.serve.http.exchange import exchange_of, service_of

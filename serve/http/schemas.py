@@ -4,9 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from bplat.explain.evidence import Evidence
-from bplat.explain.maps import Maps
-from bplat.runtime.predictions import Prediction
+from bplat.explain.views import Evidence, Maps
+from bplat.runtime.backend import Prediction
 
 UNFAMILIAR = "Whether the image is unlike those that the model was trained on. Absent if the model cannot tell."
 

@@ -12,9 +12,15 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from queue import SimpleQueue
+from typing import Generic, TypeVar
 
 from bplat.progress import send_notes_to
-from bplat.serve.monitoring.backlog import Backlog
+
+T = TypeVar("T")
+
+GATHER_SECONDS = 0.05  # between two writes, so that under load each takes many items
+FLUSH_SECONDS = 1
 
 STDOUT, STDERR = 1, 2
 MAX_WAITING_LINES = 4096  # in each process; later ones are dropped
@@ -25,9 +31,53 @@ Entry = tuple[float, str, str, dict[str, object]]  # the time, the level, the me
 
 common_fields: dict[str, object] = {}  # on every line of this process
 _descriptor = STDERR
-_backlog: Backlog[Entry]
+_backlog: "Backlog[Entry]"
 _count_dropped: Callable[[int], None] | None = None
 _encode = json.JSONEncoder(default=str).encode
+
+
+class Backlog(Generic[T]):
+    """Writing that must never hold up a request. Items wait here for a thread, and `write` must not raise.
+
+    The thread starts with the first item, and does not keep the process from ending.
+    """
+
+    def __init__(self, write: Callable[[list[T]], None], limit: int) -> None:
+        self._write, self._limit = write, limit
+        self._queue = SimpleQueue[tuple[T, int]]()
+        self._size, self._started = 0, False
+        self._lock = threading.RLock()  # a signal's handler or a finalizer may log in the middle of `put`
+
+    def put(self, item: T, size: int = 1) -> bool:
+        """False if what is already waiting has reached the limit."""
+        with self._lock:
+            if self._size >= self._limit:
+                return False
+            self._size += size
+            self._queue.put((item, size))
+            if not self._started:
+                self._started = True
+                threading.Thread(target=self._run, name="backlog", daemon=True).start()
+        return True
+
+    def flush(self, seconds: float = FLUSH_SECONDS) -> bool:
+        """Wait until all is written. False if that takes too long."""
+        deadline = time.monotonic() + seconds
+        while self._size and time.monotonic() < deadline:
+            time.sleep(0.002)
+        return not self._size
+
+    def _run(self) -> None:
+        while True:
+            self._write_what_waits()
+            time.sleep(GATHER_SECONDS)
+
+    def _write_what_waits(self) -> None:
+        waiting = [self._queue.get()]
+        waiting += [self._queue.get() for _ in range(self._queue.qsize())]
+        self._write([item for item, _ in waiting])
+        with self._lock:
+            self._size -= sum(size for _, size in waiting)
 
 
 def log(message: str, level: str = "info", **fields: object) -> None:

@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from bplat.errors import ImageError
-from bplat.runtime.backend import Pixels
-from bplat.runtime.predictions import Prediction, top_predictions
+from bplat.runtime.backend import Pixels, Prediction, top_predictions
 from bplat.serve.errors import Refusal
 from bplat.serve.request import PendingRequest
 from bplat.serve.service import ImageOutputs, ServedModel, Service

@@ -10,20 +10,26 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 
-from bplat.errors import BplatError, first_line
+from bplat.errors import BplatError, UnavailableError, first_line
+from bplat.machine import own_memory
+from bplat.runtime import gpu
+from bplat.runtime.gpu import parse_device
 from bplat.serve.http.connections import HttpProtocol
 from bplat.serve.http.server import Server, describe
 from bplat.serve.monitoring.logs import common_fields, log, stray_output_as_json
 from bplat.serve.monitoring.metrics import Metrics
 from bplat.serve.scheduling.limits import Limits, SharedCounter
 from bplat.serve.service import Service
-from bplat.serve.settings import ModelSource, Settings
+from bplat.serve.settings import MAX_WORKERS, MIB, ModelSource, Settings
 from bplat.serve.signals import exit_with_parent, handle_start_up_signals, load_interruptibly
-from bplat.serve.workers.memory import WorkerLimit, free_gpu_memory, worker_limit
 
 CONNECTION, OPEN_GRPC = b"c", b"g"  # the supervisor's messages
 ADOPTIONS_AT_ONCE = 8  # so that old connections are closed as fast as new ones take their descriptors
+
+CONTEXT_BYTES = 600 * MIB  # a process's CUDA context, which already exists when free memory is first read
+GPU_WORKERS = 4  # without MPS, processes take turns on a GPU, and each one more makes every batch smaller
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,12 @@ class WorkerPlan:
     limits: Limits
     metrics: Metrics
     first: bool  # the one that tells the user about the models, and measures the memory
+
+
+@dataclass(frozen=True, order=True)
+class WorkerLimit:
+    count: int
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -147,3 +159,37 @@ class _WorkerServer(Server):
                     task = loop.create_task(loop.connect_accepted_socket(protocol, connection))
                     self._adopting.add(task)
                     task.add_done_callback(self._adopting.discard)
+
+
+def worker_limit(free_on_gpu: tuple[int, int] | None) -> WorkerLimit:
+    """How many workers `auto` starts at most. Each needs room for its models twice, since a reload opens them anew.
+
+    `free_on_gpu` is from before and after this process loaded its models, or None if they are all on the CPU.
+    """
+    limits = [WorkerLimit(workers_in_container(), "the container's memory holds no more")]
+    if free_on_gpu:
+        limits.append(WorkerLimit(workers_on_gpu(*free_on_gpu), "the GPU's memory holds no more"))
+        limits.append(WorkerLimit(GPU_WORKERS, "more would take turns on the GPU"))
+    return min(limits)
+
+
+def free_gpu_memory(device: str) -> int | None:
+    """None without a GPU. It starts CUDA, so a process that will fork must not call it."""
+    device = parse_device(device)
+    try:
+        return None if device == "cpu" else gpu.free_memory(gpu.gpu_index(device))
+    except UnavailableError:
+        return None
+
+
+def workers_on_gpu(free_before: int, free_after: int) -> int:
+    models = max(0, free_before - free_after)
+    return max(1, (free_before + CONTEXT_BYTES) // (CONTEXT_BYTES + 2 * models))
+
+
+def workers_in_container(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """Of this process's size. A container often has a memory limit, no CPU quota, and a host of many cores."""
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        if (cgroup / name).exists() and (limit := (cgroup / name).read_text().strip()).isdigit():
+            return max(1, int(limit) // (2 * own_memory()))
+    return MAX_WORKERS

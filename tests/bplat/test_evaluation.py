@@ -10,10 +10,9 @@ import pytest
 from bplat import BplatError, Classifier
 from bplat.data.dataset import Sample
 from bplat.evaluation.accuracy import interval, score_predictions
-from bplat.evaluation.answers import Answer, answer_for, compare, paired_interval, write_mistakes
 from bplat.evaluation.confidence import alarms_for, calibration_error, cut_offs
 from bplat.evaluation.run import evaluate
-from bplat.evaluation.summary import summarise
+from bplat.evaluation.summary import Answer, answer_for, compare, paired_interval, summarise, write_mistakes
 from bplat.evaluation.text import as_text
 from bplat.model.checkpoint import load_checkpoint, save_checkpoint
 from tests.pictures import CAT, ROOT, drawn_png, write_classes

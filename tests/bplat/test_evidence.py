@@ -10,8 +10,8 @@ from PIL import Image
 from benchmarks.evidence import MODELS, measure, train_on_tiles
 from bplat import BplatError, Classifier
 from bplat.card import Geometry
-from bplat.explain.evidence import Evidence, Occlusion
 from bplat.explain.figure import draw_evidence
+from bplat.explain.views import Evidence, Occlusion
 from bplat.images.fit import PADDING, field_of_view, fit
 from bplat.runtime.artifact import read_artifact
 from tests.pictures import CAT, ROOT

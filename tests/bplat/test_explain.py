@@ -8,7 +8,7 @@ from bplat import Classifier, pretrained
 from bplat.card import Geometry
 from bplat.errors import QueryError
 from bplat.explain.figure import draw_maps
-from bplat.explain.maps import Cluster, Maps, read_maps
+from bplat.explain.views import Cluster, Maps, read_maps
 from bplat.images.fit import field_of_view, to_input
 from bplat.model.pixels import PixelModel
 from tests.pictures import CAT

@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
 from bplat import BplatError
+from bplat.data.checks import inspected
 from bplat.data.dataset import DataOptions
-from bplat.data.inspection import inspected
 from bplat.data.sources import open_dataset, unlabelled_samples
 from bplat.data.tables.spreadsheet import from_cell, guarded, to_cell
 from tests.bplat.layout_files import CLASSES, FLAT, FOLDERS, LINE, SPLIT, build, images, shard, table, write

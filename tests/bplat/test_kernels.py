@@ -22,7 +22,7 @@ from bplat.runtime.backend import BackendOptions
 from bplat.runtime.loaded import LoadedModel
 from bplat.runtime.onnxruntime import fused, kernels
 from bplat.runtime.onnxruntime.cpu import CpuSession, for_cpu
-from bplat.runtime.onnxruntime.int8 import packed
+from bplat.runtime.onnxruntime.fused import packed
 from bplat.runtime.onnxruntime.session import open_session
 from tests.models import lively
 from tests.pictures import CAT, ROOT

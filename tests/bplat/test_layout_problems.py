@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from bplat.card import Card, Training
+from bplat.data.checks import inspected
 from bplat.data.dataset import digest, fingerprint
-from bplat.data.inspection import inspected
 from bplat.data.names import split_of
 from bplat.data.released import as_the_run_began
 from bplat.data.sources import open_dataset, unlabelled_samples

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from bplat import pretrained
-from bplat.serve.workers.memory import workers_in_container, workers_on_gpu
+from bplat.serve.workers.worker import workers_in_container, workers_on_gpu
 from tests.pictures import drawn_png
 from tests.serve.process import STEERED, serving, steering, until
 

@@ -15,7 +15,7 @@ from bplat.model.checkpoint import load_checkpoint, save_checkpoint
 from bplat.training.augment import normalise
 from bplat.training.inherit.convert import convert
 from bplat.training.inherit.parent import Parent, Streams
-from bplat.training.setup.options import Options
+from bplat.training.setup.plan import Options
 from bplat.training.setup.start import new_run
 from tests.pictures import write_classes
 from tests.training.runs import card, in_two_processes, losses, stopped_at, version

@@ -15,12 +15,11 @@ from bplat.images.fit import to_input
 from bplat.training import augment
 from bplat.training.batches import Batches
 from bplat.training.modes.supervised import mixed_precision
-from bplat.training.optimizers import build_optimizers, build_schedule
-from bplat.training.optimizers.muon import Muon
+from bplat.training.optimizers import Muon, build_optimizers, build_schedule
 from bplat.training.processes import Processes
 from bplat.training.recipe import Recipe, paper, read_overrides
 from bplat.training.run.fit import conclude
-from bplat.training.setup.options import Options
+from bplat.training.setup.plan import Options
 from bplat.training.setup.splits import prepare
 from bplat.training.setup.start import new_run
 from tests.pictures import write_classes

@@ -13,8 +13,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from bplat.data.dataset import Sample
-from bplat.evaluation.answers import Answer
-from bplat.evaluation.summary import summarise
+from bplat.evaluation.summary import Answer, summarise
 from bplat.training.report.advice import Commands, advice, still_rising
 from bplat.training.report.page import write_run_report
 from tests.pictures import CAT

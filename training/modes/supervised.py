@@ -24,8 +24,7 @@ from bplat.progress import note, track, warn
 from bplat.training.batches import Batches
 from bplat.training.modes.frozen import Frozen
 from bplat.training.modes.learner import Learner
-from bplat.training.optimizers import build_optimizers, build_schedule
-from bplat.training.optimizers.relative import RelativeAdam
+from bplat.training.optimizers import RelativeAdam, build_optimizers, build_schedule
 from bplat.training.processes import Processes, Stopped
 from bplat.training.recipe import Recipe
 from bplat.training.run.folder import RunProgress

@@ -10,9 +10,9 @@ from typing import Any
 
 from bplat.card import Card
 from bplat.data.dataset import DataOptions
+from bplat.errors import short_list
 from bplat.evaluation.accuracy import ClassScore
 from bplat.evaluation.summary import Evaluation
-from bplat.progress import short_list
 
 PATH_OPTIONS = ("init", "teacher", "unlabelled")
 LOCAL = "local-dir:"  # before the folder of a timm model
@@ -54,7 +54,7 @@ class Commands:
         return shlex.join([*words, "--epochs", str(epochs), "--out", self._beside("longer")])
 
     def eval_on_new_images(self) -> str:
-        return shlex.join(["bplat", "eval", "--model", self.checkpoint, "--data", "NEW_PICTURES"])
+        return shlex.join(["bplat", "eval", "--model", self.checkpoint, "--data", "NEW_IMAGES"])
 
     def export(self) -> str:
         return shlex.join(["bplat", "export", "--checkpoint", self.checkpoint])
@@ -140,7 +140,7 @@ def advice(result: Evaluation, card: Card, history: History, commands: Commands,
         )
     if not card.variant:
         yield Advice(
-            "For a model that is cheaper to serve, teach BPLAT with this one. Add any pictures that you have no labels "
+            "For a model that is cheaper to serve, teach BPLAT with this one. Add any images that you have no labels "
             "for with --unlabelled, since most of the gain comes from them.",
             commands.new_run("taught", "--teacher", commands.checkpoint),
         )

@@ -19,9 +19,8 @@ from bplat.card import Card
 from bplat.data.dataset import Sample
 from bplat.data.loading import Loaded, load
 from bplat.evaluation.accuracy import with_interval
-from bplat.evaluation.answers import Answer, answer_for, mistakes_among, write_mistakes
 from bplat.evaluation.confidence import RULE
-from bplat.evaluation.summary import summarise
+from bplat.evaluation.summary import Answer, answer_for, mistakes_among, summarise, write_mistakes
 from bplat.files import write_atomically
 from bplat.images.data_uri import data_uri, image_uri
 from bplat.pages import render, thumbnails

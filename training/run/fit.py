@@ -25,7 +25,7 @@ from bplat.training.processes import Processes, Stopped, stop_requests
 from bplat.training.report.advice import SMALL_FOLDER, still_rising
 from bplat.training.report.page import write_run_report
 from bplat.training.run.folder import RunFolder, RunProgress, Saved
-from bplat.training.setup.options import Mode
+from bplat.training.setup.plan import Mode
 from bplat.training.setup.splits import Split
 from bplat.training.setup.start import Setup
 

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from bplat.card import Card
+from bplat.data.checks import pixel_warnings
 from bplat.data.dataset import Dataset, DataWarning, Sample, count_of, fingerprint, skip_warnings
-from bplat.data.inspection import pixel_warnings
 from bplat.data.loading import Identity, group_names, load
 from bplat.data.related.holdout import hold_out, with_relatives
 from bplat.data.related.seen import ImageRecord
-from bplat.errors import BplatError
+from bplat.errors import BplatError, short_list
 from bplat.evaluation.accuracy import Scores, numbered, score_predictions
 from bplat.images.fit import to_input
 from bplat.machine import map_ahead
-from bplat.progress import note, short_list, warn
+from bplat.progress import note, warn
 
 UNLABELLED = -1
 CACHE_BYTES = 2 * 2**30  # a larger split is decoded again at each epoch

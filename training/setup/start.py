@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from bplat.card import Card, Training
 from bplat.data.dataset import Dataset, Sample, digest, fingerprint
@@ -12,17 +12,16 @@ from bplat.data.related.mirrors import mirrored_classes
 from bplat.data.related.seen import ImageRecord
 from bplat.data.released import as_the_run_began
 from bplat.data.sources import open_dataset, unlabelled_samples
-from bplat.errors import BplatError, first_line
+from bplat.errors import BplatError, first_line, short_list
+from bplat.model.anatomy import output_layers
 from bplat.model.checkpoint import build_model, load_checkpoint
 from bplat.model.hub import Source, load_pretrained
-from bplat.progress import note, short_list, warn
+from bplat.progress import note, warn
 from bplat.training.augment import SMALL
 from bplat.training.batches import reseed
 from bplat.training.inherit.parent import load_parent
 from bplat.training.recipe import Recipe
-from bplat.training.setup.carry_over import carry_over
-from bplat.training.setup.options import Mode, Options
-from bplat.training.setup.plan import Plan, at_size, parent_source
+from bplat.training.setup.plan import Mode, Options, Plan, at_size, parent_source
 from bplat.training.setup.splits import Split, Splits, prepare, taught_images
 
 OVERSIZE = 1.5  # a student's images are kept this much larger than its input, so that a crop stays sharp
@@ -62,7 +61,7 @@ def new_run(data: str, name: str, options: Options) -> Setup:
     reseed(options.seed or 0)
     model, card = _working_model(card, recipe, plan)
     if start_model and start:
-        carry_over(start_model, start, model, card)
+        _carry_over(start_model, start, model, card)
     ancestors = [teacher.card] if teacher else []
     if plan.mode is Mode.INHERITED:
         teacher = _parent(options, card, model)
@@ -205,3 +204,42 @@ def _labels_hash(images: Split, val: Split | None) -> str:
         if split
         for sample, file in zip(split.samples, split.digests, strict=True)
     )
+
+
+def _carry_over(source: nn.Module, old: Card, target: nn.Module, new: Card) -> None:
+    """Load what fits into a model with other classes or another image size, and say what was changed or left new."""
+    if old.size != new.size and "img_size" in new.arguments and hasattr(source, "set_input_size"):
+        source.set_input_size(img_size=(new.size, new.size))  # type: ignore[operator]  # resamples position embeddings
+    given, weights = source.state_dict(), target.state_dict()
+    layers = output_layers(target)
+    heads = tuple(f"{name}." for name, module in target.named_modules() if module in layers)
+    shared = [name for name in new.classes if name in old.classes]
+    resized, fresh = [], []
+    for name, weight in weights.items():
+        before = given.get(name)
+        if before is not None and name.startswith(heads) and before.shape[1:] == weight.shape[1:]:
+            weight[[new.classes.index(c) for c in shared]] = before[[old.classes.index(c) for c in shared]]
+        elif before is not None and before.shape == weight.shape:
+            weight.copy_(before)
+        elif before is not None and name.endswith(".bias_table") and before.ndim == 3 and len(before) == len(weight):
+            weight.copy_(_resize(before, weight.shape[1:]))
+            resized.append(name)
+        else:
+            fresh.append(name)
+    for name in fresh:
+        if name.endswith(".centroids"):  # the first batch must seed them
+            weights[name.removesuffix("centroids") + "updates"].zero_()
+    target.load_state_dict(weights)
+
+    if forgotten := [name for name in old.classes if name not in shared]:
+        warn(f"the new model will no longer know {short_list(forgotten)}: to keep a class, put its images in the data")
+    if added := [name for name in new.classes if name not in shared]:
+        note(f"not carried over: the classifier's rows for {short_list(added)}")
+    if fresh:
+        note(f"not carried over, since their shapes differ: {short_list(fresh)}")
+    if resized:
+        note(f"resized {len(resized)} position bias tables")
+
+
+def _resize(table: Tensor, size: torch.Size) -> Tensor:
+    return nn.functional.interpolate(table[None], size, mode="bicubic", align_corners=True)[0]

@@ -12,8 +12,7 @@ from bplat.data.tables.columns import matching_title, titles_label
 from bplat.data.tables.paths import NoImagesError
 from bplat.data.tables.rows import combined, read_label_file
 from bplat.data.tables.text import TABLE_SUFFIXES, read_table
-from bplat.errors import BplatError
-from bplat.progress import short_list
+from bplat.errors import BplatError, short_list
 
 USUAL_NAME = re.compile("label|metadata|_classes|annotation|ground.?truth", re.IGNORECASE)
 ANSWERS_NAME = re.compile("submission|prediction|result|mistake", re.IGNORECASE)  # its labels are a model's

@@ -15,8 +15,7 @@ from bplat.data.names import class_name, first_split
 from bplat.data.tables.columns import Table, matching_title, titles_label
 from bplat.data.tables.paths import Locator
 from bplat.data.tables.rows import combined, read_label_file, read_rows
-from bplat.errors import BplatError, failing_as
-from bplat.progress import short_list
+from bplat.errors import BplatError, failing_as, short_list
 
 BATCH_ROWS = 64  # held in memory at once, with their images
 

@@ -8,8 +8,7 @@ from pathlib import Path
 from bplat.data.dataset import DataOptions
 from bplat.data.names import MISSING, is_split_name, one_to_one, split_of
 from bplat.data.tables.spreadsheet import from_cell
-from bplat.errors import BplatError
-from bplat.progress import short_list
+from bplat.errors import BplatError, short_list
 
 PATH_TITLE = re.compile("(image|img|photo|picture)?(file)?(path|name|id|url)?s?")
 # Column titles that mean a label, best first.

@@ -21,8 +21,7 @@ from bplat.data.tables.columns import (
 )
 from bplat.data.tables.paths import Locator, NoImagesError
 from bplat.data.tables.spreadsheet import from_cell
-from bplat.errors import BplatError
-from bplat.progress import short_list
+from bplat.errors import BplatError, short_list
 
 ONE_LABEL_EACH = "multi-label data is not supported: give each image one label"
 LIST = re.compile(r"\[([-0-9'\"].*)?\]")  # as pandas saves one

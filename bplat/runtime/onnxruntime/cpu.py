@@ -12,8 +12,7 @@ from bplat.runtime.artifact import Artifact
 from bplat.runtime.backend import BackendOptions, OptimisationError, Outputs, Pixels, in_buckets
 from bplat.runtime.onnx_file import add_outputs, output_widths, served_graph
 from bplat.runtime.onnxruntime import kernels
-from bplat.runtime.onnxruntime.fused import absorb_followers, fuse_kernels
-from bplat.runtime.onnxruntime.int8 import fuse_integer_products
+from bplat.runtime.onnxruntime.fused import absorb_followers, fuse_integer_products, fuse_kernels
 from bplat.runtime.onnxruntime.session import open_session
 
 KERNELS = "the faster CPU kernels"
@@ -32,9 +31,7 @@ def for_cpu(artifact: Artifact, use_kernels: bool = True, tensors: Sequence[str]
 
     `tensors` are made outputs too.
     """
-    export = artifact.card.export
-    assert export
-    model = served_graph(artifact)
+    export, model = artifact.export, served_graph(artifact)
     add_outputs(model, tensors)
     library = kernels.library() if use_kernels and kernels.apply_to(artifact.card) else None
     if library and export.blocks:
@@ -54,8 +51,7 @@ class CpuSession:
 
     def __init__(self, artifact: Artifact, options: BackendOptions, with_attention: bool = False) -> None:
         """Our kernels keep no attention, so a session `with_attention` must not optimise."""
-        card, export = artifact.card, artifact.card.export
-        assert export
+        card, export = artifact.card, artifact.export
         self.precision, self._fixed_batch = export.precision, export.batch_size
         self._outputs = list(output_widths(card))
         self._picks = [probe.picks for probe in export.probes]

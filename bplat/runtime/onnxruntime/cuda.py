@@ -48,9 +48,7 @@ class CudaSession:
     name = "onnxruntime"
 
     def __init__(self, artifact: Artifact, options: BackendOptions) -> None:
-        self._card, self._index = artifact.card, gpu_index(options.device)
-        export = artifact.card.export
-        assert export
+        self._card, self._index, export = artifact.card, gpu_index(options.device), artifact.export
         require_gpu(self._index, int((ort.cuda_version or "0").partition(".")[0]))
         if CUDA not in ort.get_available_providers():
             raise UnavailableError("this ONNX Runtime has no CUDA provider: replace onnxruntime with onnxruntime-gpu")

@@ -82,7 +82,7 @@ def _one_build_at_a_time(engine: Path) -> Iterator[None]:
 def write_engine(onnx: Path, out: Path, max_batch: int = 32, device: str = "auto") -> Artifact:
     """Where there is a GPU, the engine is written only after it has passed the self-test."""
     graph, device = read_artifact(onnx), parse_device(device)
-    if graph.card.export is None or graph.kind != "onnx":
+    if graph.kind != "onnx":
         raise BplatError(f"{onnx} is not an ONNX file: make one with bplat export")
     check_output(out, ENGINE)
     check_output(sidecar(out), ENGINE_CARD)
@@ -94,7 +94,7 @@ def write_engine(onnx: Path, out: Path, max_batch: int = 32, device: str = "auto
         if device != "auto" or not library.is_rtx():  # only tensorrt-rtx builds without one
             raise
         gpu = None
-    if graph.card.export.precision == "int8":
+    if graph.export.precision == "int8":
         warn(INT8_ON_A_GPU)
     if gpu:
         library.require_support(gpu_index(device))

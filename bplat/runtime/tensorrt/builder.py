@@ -29,11 +29,9 @@ def cache_path(gpu: str | None, name: str) -> Path:
 
 def build_engine(graph: Artifact, path: Path, max_batch: int, gpu: str | None) -> Artifact:
     """Build for the current CUDA device. Nothing is written to `path` until `save_engine`."""
-    export = graph.card.export
-    assert export
     plan = build_plan(served_graph(graph).SerializeToString(), max_batch, cache_path(gpu, "timing.cache"))
     checksum = hashlib.sha256(plan).hexdigest()
-    origin = EngineOrigin(library.name_and_version(), gpu, export.batch_size or max_batch, checksum)
+    origin = EngineOrigin(library.name_and_version(), gpu, graph.export.batch_size or max_batch, checksum)
     return Artifact(path, "engine", graph.card, plan, origin)
 
 

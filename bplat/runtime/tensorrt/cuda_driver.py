@@ -20,7 +20,10 @@ def _driver() -> Any:
 
 
 class Device:
-    """One GPU's primary context, which TensorRT shares, and a stream of our own on it."""
+    """One GPU's primary context, which TensorRT shares, and a stream of our own on it.
+
+    It has the few driver calls that running an engine takes. Whatever it allocates is freed with it.
+    """
 
     def __init__(self, index: int) -> None:
         self._api = _driver()

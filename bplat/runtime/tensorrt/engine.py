@@ -28,11 +28,11 @@ class Engine:
 
     def __init__(self, artifact: Artifact, index: int, capture: bool) -> None:
         card, origin, trt = artifact.card, artifact.origin, library.tensorrt()
-        assert card.export and origin
-        self.device, self.precision = f"cuda:{index}", card.export.precision
+        assert origin
+        self.device, self.precision = f"cuda:{index}", artifact.export.precision
         self.optimisation = CUDA_GRAPHS if capture else None
         largest = origin.max_batch
-        self.batch_sizes: Sequence[int] = [largest] if card.export.batch_size else buckets_up_to(largest)
+        self.batch_sizes: Sequence[int] = [largest] if artifact.export.batch_size else buckets_up_to(largest)
         self._gpu, self._lock = Device(index), threading.Lock()
 
         library.forget_errors()

@@ -19,7 +19,7 @@ static inline void store_sums(Product p, ivec *sums, int64_t row, int64_t rows, 
  *
  * There the usual way takes two multiplications for 32 products: one makes pairs in 16 bits, and the other widens
  * them. Here four are added in 16 bits before one widening. The sums wrap on the way, and still end exact, because
- * int8.py bounds the weights that meet in a lane. */
+ * fused.py bounds the weights that meet in a lane. */
 
 static __m256i load(const void *address) { return _mm256_loadu_si256(address); }
 

@@ -1,7 +1,4 @@
-"""Which parts of an image support a class: cover each in turn, and see how far the class's margin falls.
-
-It needs nothing of a model but logits, so it is the same for every architecture, backend and precision.
-"""
+"""Two views of an answer: the evidence for a class, and the cluster and attention maps of the paper's Figure 4."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,11 +10,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image, ImageStat
 
 from bplat.card import Card
-from bplat.errors import QueryError
+from bplat.errors import QueryError, short_list
 from bplat.images.fit import Box
-from bplat.progress import short_list
-from bplat.runtime.backend import Logits, Pixels
+from bplat.runtime.backend import Logits, Outputs, Pixels
 
+VIEW_OF_OPTION = {"label": "evidence", "layer": "maps", "head": "maps", "query": "maps"}
 GRID, COARSEST_GRID = 8, 2  # cells a side
 
 
@@ -31,8 +28,10 @@ class Evidence:
 
 
 class Occlusion:
-    """The images that a map needs, and the map that their logits give. The caller runs the model in between.
+    """The images that a map of evidence needs, and the map that their logits give. The caller runs the model between.
 
+    Each part is covered in turn, to see how far the class's margin falls. That needs nothing of a model but logits, so
+    it is the same for every architecture, backend and precision.
     A cover is 2 x 2 cells, since one cell seldom hides a whole feature, and it stands on each corner of the grid.
     """
 
@@ -95,3 +94,63 @@ def _spans(edges: list[int]) -> dict[int, slice]:
     grid = len(edges) - 1
     spans = {line: slice(edges[max(line - 1, 0)], edges[min(line + 1, grid)]) for line in range(grid + 1)}
     return {line: span for line, span in spans.items() if span.start < span.stop}
+
+
+@dataclass(frozen=True)
+class Cluster:
+    queries: list[int]
+    keys: list[int]
+
+
+@dataclass(frozen=True)
+class Maps:
+    """One head's clusters, and where one position attends. Tokens are numbered row by row."""
+
+    layer: int
+    layers: int
+    head: int
+    heads: int
+    grid: int  # tokens a side
+    view: Box  # what the grid covers: left, top, right, bottom, in fractions of the upright image
+    token: int  # the one under the query position
+    clusters: list[Cluster]
+    picked_by: list[int]  # the clusters that have `token` among their queries; empty if none has
+    attention: list[float]  # the weight of each token in `token`'s output: sums to 1, or to 0 if no cluster picked it
+
+
+def parse_query(text: str) -> tuple[float, float]:
+    try:
+        x, y = map(float, text.split(","))
+    except ValueError:
+        x = y = math.nan
+    if not (0 <= x <= 1 and 0 <= y <= 1):
+        raise QueryError(f"the query must be X,Y, two fractions from 0 to 1, not {text!r}")
+    return x, y
+
+
+def read_maps(routed: Outputs, view: Box, point: tuple[float, float], layer: int | None, head: int) -> Maps:
+    """`routed` is what `run_with_routing` gave for one image."""
+    assert routed.picks is not None and routed.attention is not None
+    _, layers, _, heads, clusters, size = routed.picks.shape
+    layer = math.ceil(0.75 * layers) - 1 if layer is None else layer
+    for name, value, count in (("layer", layer, layers), ("head", head, heads)):
+        if not 0 <= value < count:
+            raise QueryError(f"the {name} must be from 0 to {count - 1}, not {value}")
+    grid = math.isqrt(clusters * size)
+    token = _token_at(point, view, grid)
+
+    queries, keys = routed.picks[0, layer, :, head]
+    picked_by, places = np.nonzero(queries == token)
+    attention = np.zeros(grid**2)
+    for cluster, place in zip(picked_by, places, strict=True):
+        attention[keys[cluster]] += routed.attention[0, layer, head, cluster, place] / np.float32(len(picked_by))
+    members = [Cluster(sorted(q), sorted(k)) for q, k in zip(queries.tolist(), keys.tolist(), strict=True)]
+    return Maps(layer, layers, head, heads, grid, view, token, members, picked_by.tolist(), attention.tolist())
+
+
+def _token_at(point: tuple[float, float], view: Box, grid: int) -> int:
+    left, top, right, bottom = view
+    x, y = (point[0] - left) / (right - left), (point[1] - top) / (bottom - top)
+    if not (0 <= x <= 1 and 0 <= y <= 1):
+        raise QueryError("the model crops that position away: choose one nearer the centre")
+    return min(int(y * grid), grid - 1) * grid + min(int(x * grid), grid - 1)
