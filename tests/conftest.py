@@ -12,8 +12,8 @@ import pytest
 from bplat import Classifier
 from bplat.errors import UnavailableError
 from bplat.runtime.gpu import gpu_name
+from tests.images import write_classes
 from tests.null_gpu.fixture import null_gpu, null_gpu_variables  # noqa: F401
-from tests.pictures import write_classes
 
 
 def has_gpu():

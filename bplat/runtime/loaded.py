@@ -163,7 +163,7 @@ def _lacks(artifact: Artifact) -> dict[str, str]:
         lacks["clusters"] = "An engine does not expose its clusters. Use the ONNX file that it was built from."
     if card.export and not card.export.embedding:
         lacks["embeddings"] = lacks["unfamiliar"] = (
-            "This file gives no embeddings. Export it again, unless it was imported and its last layer is not linear."
+            "This file gives no embeddings: export its checkpoint again. An imported one needs a linear last layer."
         )
     if not card.familiarity and not card.training:
         lacks["unfamiliar"] = "Only bplat train fits the check for unfamiliar images, and it did not train this model."

@@ -104,8 +104,8 @@ def _addressed(request: Request, name: str) -> ServedModel:
 
 def _metadata(model: ServedModel) -> dict[str, Any]:
     """The protocol's own clients drop the keys that are added here."""
-    added = {"artifact": model.loaded.artifact, "classes": model.card.classes, "lacks": model.loaded.lacks}
-    return protocol.metadata(model) | added
+    lacks = {name: why for name, why in model.loaded.lacks.items() if name != "embeddings"}  # that is a parameter
+    return protocol.metadata(model) | {"artifact": model.loaded.artifact, "classes": model.card.classes, "lacks": lacks}
 
 
 def _triton_config(model: ServedModel, max_images: int) -> dict[str, Any]:

@@ -74,13 +74,13 @@ async function send(url, { file, signal, timeoutMs = TIMEOUT_MS }) {
 function failure(status, detail) {
   if (status === 413) {
     const limit = String(detail).match(/limit of (.+)/)?.[1];
-    return new FileError(limit ? `This picture is too large: the limit is ${limit}.` : "This picture is too large.");
+    return new FileError(limit ? `This image is too large: the limit is ${limit}.` : "This image is too large.");
   }
   if (status === 429) return new Error("The service is busy. Try again in a moment.");
   if (status === 504) return new Error("The service did not answer in time: it is busy, or the model too slow.");
   if (status > 501) return new Error("The service is not answering. It may be restarting, so try again in a moment.");
   if (typeof detail !== "string") return new Error("The request did not get through to the service.");
-  if (status === 400) return new FileError("This picture is damaged or incomplete.");
+  if (status === 400) return new FileError("This image is damaged or incomplete.");
   if (status === 404) return new Error("The service no longer has this model.");
   if (status === 415) return new FileError(`This file is ${detail}.`);
   return new Error(`The service could not answer: ${detail}.`);

@@ -29,5 +29,15 @@ export function showError(notice, error, retry) {
   Object.assign($("button", notice), { hidden: error instanceof FileError, onclick: retry });
 }
 
+export function legendEntry(className, text, background = "") {
+  const swatch = element("i", { className });
+  swatch.style.background = background;
+  return element("span", {}, swatch, text);
+}
+
+export function ramp(colour) {
+  return `linear-gradient(to right, #bbb, ${colour})`;
+}
+
 /** A fault of the file, which trying again cannot mend. */
 export class FileError extends Error {}

@@ -4,9 +4,9 @@ import { call } from "./api.js";
 import { Clusters } from "./clusters.js";
 import { $, showError } from "./dom.js";
 import { Evidence } from "./evidence.js";
-import { PHOTO_HINT } from "./legend.js";
 
 const SIDE = 1000; // the canvas's longer side, in pixels: sharp on a dense screen
+const PHOTO_HINT = "This is the image as the service read it. Choose Evidence to see why it got its class.";
 const PHOTO = { load() {}, draw: () => ({ hint: PHOTO_HINT }) };
 
 export class Explorer {

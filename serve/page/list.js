@@ -81,7 +81,7 @@ function remove(chosen) {
   beforeRemoval = panels;
   panels = panels.filter((panel) => !removed.has(panel));
   for (const panel of removed) panel.cancel();
-  $("#removed span").textContent = `Removed ${chosen.length > 1 ? `${number(chosen.length)} pictures` : chosen[0].name}.`;
+  $("#removed span").textContent = `Removed ${chosen.length > 1 ? `${number(chosen.length)} images` : chosen[0].name}.`;
   draw();
   // The keyboard keeps its place.
   (neighbour?.article.isConnected ? $(".remove", neighbour.article) : $("#removed button")).focus();
@@ -108,7 +108,7 @@ function draw() {
   const waiting = panels.filter((panel) => panel.state === "waiting").length;
   const which = filter === null ? "all" : `these ${number(chosen.length)}`;
   $("#summary").hidden = panels.length < 2;
-  $("#summary p").textContent = `${number(panels.length)} pictures${waiting ? `, ${number(waiting)} waiting` : ""}`;
+  $("#summary p").textContent = `${number(panels.length)} images${waiting ? `, ${number(waiting)} waiting` : ""}`;
   $("#save").textContent = `Save ${which} as CSV`;
   $("#clear").textContent = `Remove ${which}`;
   drawCounts([...counts].sort(([, a], [, b]) => b - a));
@@ -128,7 +128,7 @@ function drawCounts(counts) {
 
 function drawBanners() {
   const failed = panels.filter((panel) => panel.state === "failed").length;
-  const several = failed > 1 ? { message: `${number(failed)} pictures got no answer.` } : null;
+  const several = failed > 1 ? { message: `${number(failed)} images got no answer.` } : null;
   showError($("#problem"), serviceError ?? several, () => retry(panels));
   $("#outdated").hidden = !outdated().length;
   $("#removed").hidden = !beforeRemoval;

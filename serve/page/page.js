@@ -11,8 +11,8 @@ function tell(text) {
 }
 
 function add(images) {
-  if (!images.length) return tell("That folder has no pictures in it.");
-  if (images.length > MAX_IMAGES) return tell(`That is more than ${number(MAX_IMAGES)} pictures. Add them in parts.`);
+  if (!images.length) return tell("That folder has no images in it.");
+  if (images.length > MAX_IMAGES) return tell(`That is more than ${number(MAX_IMAGES)} images. Add them in parts.`);
   tell("");
   addImages(images);
 }
@@ -22,9 +22,9 @@ function addFiles(files) {
 }
 
 async function addDropped(transfer) {
-  if (!transfer.files.length) return tell("That was not a file. Save the picture first, or copy it and paste it here.");
+  if (!transfer.files.length) return tell("That was not a file. Save the image first, or copy it and paste it here.");
   const images = await droppedImages(transfer, MAX_IMAGES + 1).catch(() => null);
-  if (!images) return tell("That folder cannot be read. Open it, and drop the pictures themselves.");
+  if (!images) return tell("That folder cannot be read. Open it, and drop the images themselves.");
   add(images);
 }
 

@@ -34,25 +34,13 @@ export function pointIn(maps, patch) {
   return point.includes(null) ? null : point;
 }
 
-/** For each patch, the clusters that picked it as a query: none, one or several. */
-export function clustersByPatch(maps) {
-  const clusters = Array.from({ length: maps.grid ** 2 }, () => []);
-  maps.clusters.forEach(({ queries }, cluster) => queries.forEach((patch) => clusters[patch].push(cluster)));
-  return clusters;
-}
-
-/** The patches that have attention to show. */
-export function clickablePatches(maps) {
-  return clustersByPatch(maps).flatMap((clusters, patch) => (clusters.length && pointIn(maps, patch) ? [patch] : []));
-}
-
-export function nearestClickable(maps, patch) {
+/** In whole pixels, so that neighbours meet without a seam, and cut to the canvas. */
+export function boxOf(pen, maps, patch) {
   const [column, row] = placeOf(maps, patch);
-  const distance = (other) => {
-    const [otherColumn, otherRow] = placeOf(maps, other);
-    return Math.hypot(otherColumn - column, otherRow - row);
-  };
-  return clickablePatches(maps).sort((a, b) => distance(a) - distance(b))[0] ?? patch;
+  const pixel = (axis, line, length) => Math.round(Math.min(1, Math.max(0, edge(maps, axis, line))) * length);
+  const x = (line) => pixel(0, line, pen.canvas.width);
+  const y = (line) => pixel(1, line, pen.canvas.height);
+  return [x(column), y(row), x(column + 1) - x(column), y(row + 1) - y(row)];
 }
 
 function edgeInImage({ view, grid }, axis, line) {

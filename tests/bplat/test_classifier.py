@@ -15,7 +15,7 @@ from PIL import Image
 from bplat import BplatError, Classifier, export_onnx, pretrained
 from bplat.images.bundled import drawn_images
 from bplat.runtime.backend import top_predictions
-from tests.pictures import CAT, ROOT, encode
+from tests.images import CAT, ROOT, encode
 
 TINY = ROOT / "tests/released/tiny.safetensors"
 

@@ -15,7 +15,7 @@ from bplat.evaluation.run import evaluate
 from bplat.evaluation.summary import Answer, answer_for, compare, paired_interval, summarise, write_mistakes
 from bplat.evaluation.text import as_text
 from bplat.model.checkpoint import load_checkpoint, save_checkpoint
-from tests.pictures import CAT, ROOT, drawn_png, write_classes
+from tests.images import CAT, ROOT, drawn_png, write_classes
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +73,7 @@ def test_the_balanced_interval_holds_the_truth_nineteen_times_in_twenty(images, 
     assert 0.92 <= np.mean(held) <= 0.99
 
 
-def test_five_shots_of_each_picture_narrow_no_interval(classifier):
+def test_five_shots_of_each_image_narrow_no_interval(classifier):
     generator, card = np.random.default_rng(0), replace(classifier.card, classes=["a", "b"])
     answers = [
         Answer(Sample("x", "ab"[n % 2], ""), "ab"[(n + (generator.random() > score)) % 2], score)

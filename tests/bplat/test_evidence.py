@@ -14,7 +14,7 @@ from bplat.explain.figure import draw_evidence
 from bplat.explain.views import Evidence, Occlusion
 from bplat.images.fit import PADDING, field_of_view, fit
 from bplat.runtime.artifact import read_artifact
-from tests.pictures import CAT, ROOT
+from tests.images import CAT, ROOT
 
 RELEASED = ROOT / "tests/released"
 CARD = replace(read_artifact(RELEASED / "tiny.onnx").card, size=64, temperature=2.0)  # blue, green, red
@@ -45,7 +45,7 @@ def test_a_trained_models_peak_lies_on_the_crack_nine_times_in_ten(tmp_path, mod
 
 @pytest.mark.parametrize("resize", ["squash", "pad", "crop"])
 @pytest.mark.parametrize(("size", "dot"), [((200, 130), (70, 90)), ((130, 200), (95, 60))])
-def test_the_peak_is_on_what_decides_however_the_picture_was_fitted(resize, size, dot):
+def test_the_peak_is_on_what_decides_however_the_image_was_fitted(resize, size, dot):
     _, evidence = evidence_of_a_dot(size, dot, resize)
     (left, top, right, bottom), values = evidence.view, np.reshape(evidence.values, (8, 8))
     x, y = (dot[0] / size[0] - left) / (right - left), (dot[1] / size[1] - top) / (bottom - top)

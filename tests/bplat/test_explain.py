@@ -11,7 +11,7 @@ from bplat.explain.figure import draw_maps
 from bplat.explain.views import Cluster, Maps, read_maps
 from bplat.images.fit import field_of_view, to_input
 from bplat.model.pixels import PixelModel
-from tests.pictures import CAT
+from tests.images import CAT
 
 PIXELS = to_input(CAT.read_bytes(), Geometry(32))
 

@@ -14,7 +14,7 @@ import yaml
 
 from bplat.runtime.onnxruntime.kernels import libraries
 from bplat.serve.settings import Settings
-from tests.pictures import CAT, ROOT
+from tests.images import CAT, ROOT
 from tests.serve.process import serving
 from tests.tools import program
 

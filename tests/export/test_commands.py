@@ -14,8 +14,8 @@ from bplat import Classifier, pretrained
 from bplat.export import static_clusters
 from bplat.images.bundled import bundled_crops
 from bplat.model.checkpoint import save_checkpoint
+from tests.images import CAT, ROOT
 from tests.models import TINY, lively
-from tests.pictures import CAT, ROOT
 
 
 def readme_exports():

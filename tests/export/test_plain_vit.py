@@ -20,7 +20,7 @@ from bplat.runtime.loaded import LoadedModel
 from bplat.runtime.onnx_file import served_graph
 from bplat.runtime.onnxruntime.cpu import CpuSession, for_cpu
 from bplat.runtime.tensorrt.builder import build_plan
-from tests.bplat.test_kernels import library, operators  # noqa: F401
+from tests.bplat.runtime.test_kernels import library, operators  # noqa: F401
 
 SMALL = {"embed_dim": 64, "num_heads": 2, "depth": 2, "patch_size": 8}
 

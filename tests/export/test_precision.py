@@ -26,8 +26,8 @@ from bplat.runtime.onnxruntime.cpu import CpuSession
 from bplat.runtime.onnxruntime.session import open_session
 from bplat.runtime.selftest import SelfTestError
 from bplat.runtime.tolerance import distances, spread
+from tests.images import write_classes
 from tests.models import TINY, lively
-from tests.pictures import write_classes
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +91,7 @@ def test_an_fp16_file_that_only_a_gpu_would_get_wrong_is_refused_with_the_cause(
 
 @pytest.fixture(scope="module")
 def faint(bundled):
-    """An int8 file for pictures of little contrast, and its report."""
+    """An int8 file for images of little contrast, and its report."""
     crops = (120 + bundled_crops(48, 32).mean(-1, keepdims=True).repeat(3, -1) / 8).astype(np.uint8)
     return checked(*bundled, "int8", GateImages("faint crops", crops[:24], None, crops[24:]))
 
@@ -132,13 +132,13 @@ def test_int8_is_not_spoilt_by_a_channel_with_a_large_constant():
 def test_an_int8_answer_does_not_depend_on_its_batch_mates(int8, name):
     backend, images = LoadedModel(int8, backend=name, device="cpu", threads=1), bundled_crops(4, 32)
     among_others = np.concatenate([images[:1], flat_images(3, 32)])
-    np.testing.assert_array_equal(backend.logits(images)[0], backend.logits(among_others)[0])
+    np.testing.assert_array_equal(backend.run(images).logits[0], backend.run(among_others).logits[0])
 
 
 def test_the_integer_kernels_compute_what_the_standard_graph_does(int8):
     images = bundled_crops(16, 32)
     (plain,) = open_session(int8.content, 1).run(None, {"image": images})
-    fused = LoadedModel(int8, backend="onnxruntime", device="cpu", threads=1).logits(images)
+    fused = LoadedModel(int8, backend="onnxruntime", device="cpu", threads=1).run(images).logits
     assert np.median(abs(fused - plain).max(1)) <= 0.02 * spread(plain)
 
 

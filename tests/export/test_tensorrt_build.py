@@ -20,8 +20,8 @@ from bplat.images.bundled import bundled_crops
 from bplat.runtime.artifact import read_artifact
 from bplat.runtime.onnx_file import served_graph
 from bplat.runtime.tensorrt import builder
+from tests.images import ROOT
 from tests.models import TINY
-from tests.pictures import ROOT
 
 trt = pytest.importorskip("tensorrt_rtx")
 # tensorrt-rtx has no use for the timing cache that tensorrt needs.

@@ -55,8 +55,8 @@ def test_its_converted_graph_builds_in_tensorrt(gate):
     assert build_plan(served_graph(graph).SerializeToString(), 1, Path("timing.cache"))
 
 
-def test_int8_is_calibrated_on_the_users_pictures_alone(gate):
-    """On faint pictures, scales that also had to fit bold drawings would leave a few steps for the whole signal."""
+def test_int8_is_calibrated_on_the_users_images_alone(gate):
+    """On faint images, scales that also had to fit bold drawings would leave a few steps for the whole signal."""
     faint = 112 + gate.images.calibration // 8
     graph = onnx.load_from_string(to_graph(gate.source, gate.card, "int8", None, faint, 1, gate.fp32_graph).content)
     scales = {tensor.name: tensor for tensor in graph.graph.initializer}

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from tests.pictures import ROOT
+from tests.images import ROOT
 
 
 @pytest.fixture

@@ -51,7 +51,7 @@ def test_a_classifier_under_other_keys_is_only_mentioned(capsys):
     assert "projection.weight" in capsys.readouterr().err
 
 
-def test_a_one_channel_model_gives_a_grey_picture_its_own_features():
+def test_a_one_channel_model_gives_a_grey_image_its_own_features():
     published, grey = publish(in_chans=1), torch.randn(1, 1, 32, 32)
     config = json.loads(Path("model/config.json").read_text())
     config["pretrained_cfg"] |= {"mean": [0.4], "std": [0.2]}

@@ -2,6 +2,7 @@
 #include <cuda.h>
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
@@ -46,7 +47,6 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice dev
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) GIVES(active, 1)
 CUresult cuCtxGetCurrent(CUcontext *context) GIVES(context, CONTEXT)
 CUresult cuCtxGetDevice(CUdevice *device) GIVES(device, 0)
-CUresult cuMemGetInfo(size_t *free, size_t *total) GIVES(free, *total = DEVICE_MEMORY)
 CUresult cuMemAlloc(CUdeviceptr *address, size_t size) GIVES(address, (CUdeviceptr)calloc(size, 1))
 CUresult cuMemHostAlloc(void **address, size_t size, unsigned flags) GIVES(address, calloc(size, 1))
 CUresult cuPointerGetAttribute(void *value, CUpointer_attribute which, CUdeviceptr address) GIVES((CUdeviceptr *)value, address)
@@ -97,5 +97,15 @@ CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint
     char second[128];
     *function = dlsym(RTLD_DEFAULT, strcat(strcpy(second, name), "_v2")) ?: dlsym(RTLD_DEFAULT, name);
     if (result) *result = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+    return CUDA_SUCCESS;
+}
+
+/* NULL_GPU_FREE_MIB holds two numbers: what is free when a process first asks, and from then on. */
+CUresult cuMemGetInfo(size_t *free, size_t *total) {
+    static int asked;
+    size_t mib[2];
+    const char *setting = getenv("NULL_GPU_FREE_MIB");
+    *free = *total = DEVICE_MEMORY;
+    if (setting && sscanf(setting, "%zu %zu", mib, mib + 1) == 2) *free = mib[asked++ > 0] << 20;
     return CUDA_SUCCESS;
 }

@@ -7,8 +7,8 @@ from bplat import pretrained
 from bplat.errors import DeviceFaultError, OutOfMemoryError
 from bplat.runtime.gpu import free_memory
 from bplat.runtime.tensorrt.cuda_driver import Device
+from tests.images import CAT
 from tests.null_gpu.device import set_status, take_counts
-from tests.pictures import CAT
 
 
 def a_device_copies_captures_and_frees():

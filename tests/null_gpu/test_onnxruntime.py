@@ -13,8 +13,8 @@ from bplat.errors import DeviceFaultError, OutOfMemoryError, UnavailableError
 from bplat.runtime import choice
 from bplat.runtime.loaded import LoadedModel
 from bplat.runtime.selftest import SelfTestError
+from tests.images import CAT
 from tests.null_gpu.device import set_status, take_counts
-from tests.pictures import CAT
 
 OUT_OF_MEMORY, NO_KERNEL_IMAGE, ILLEGAL_ADDRESS, CAPTURE_INVALIDATED = 2, 209, 700, 901
 

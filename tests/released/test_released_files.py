@@ -12,7 +12,7 @@ from bplat import Classifier, evaluate
 from bplat.data.sources import open_dataset
 from bplat.images.bundled import drawn_images
 from bplat.runtime.artifact import read_artifact
-from tests.pictures import CAT
+from tests.images import CAT
 
 HERE = Path(__file__).parent
 ANSWERS = {

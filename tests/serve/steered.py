@@ -1,7 +1,7 @@
 """`bplat`, steered by files in its folder, for what a test cannot otherwise bring about.
 
 A file's name says what happens, and its content, if any, is the name in the card of the model that it happens to.
-It wraps only public methods, of `LoadedModel` and of Pillow. The three settings at the end have no flag.
+It wraps only public methods, of `LoadedModel` and of Pillow. "impatient" shortens the wait for what is frozen.
 """
 
 import ctypes
@@ -18,11 +18,9 @@ from PIL.ImageFile import ImageFile
 from bplat import progress
 from bplat.cli import main
 from bplat.errors import BplatError, DeviceFaultError, OutOfMemoryError
-from bplat.runtime import choice
 from bplat.runtime.loaded import LoadedModel
 from bplat.serve.http import routes
 from bplat.serve.scheduling import watchdog
-from bplat.serve.workers import worker
 
 real_init, real_run, real_load = LoadedModel.__init__, LoadedModel.run, ImageFile.load
 FAILURES = {
@@ -57,11 +55,7 @@ def init(self, *arguments, **options):
         print("from print", flush=True)
         progress.note("from note")
         progress.warn("from warn")
-    if Path("gpu").exists():  # it lists the free MiB before and after loading
-        real_init(self, *arguments, **options | {"device": "cpu"})
-        self.device = "cuda:0"
-    else:
-        real_init(self, *arguments, **options)
+    real_init(self, *arguments, **options)
     if asked("slow", self):
         self.seconds_per_image = 1
     self.steered = True  # from here on, so that the self-test is left alone
@@ -94,10 +88,5 @@ if __name__ == "__main__":
     gc.disable()  # so that a test sees whatever only a collection would free
     if Path("impatient").exists():
         watchdog.FROZEN_SECONDS, watchdog.RESTART_SECONDS = int(Path("impatient").read_text()), 30
-    if Path("null-gpu").exists():  # it computes nothing, so the self-test would refuse it
-        choice.run_self_test = lambda backend, card: None
-    if Path("gpu").exists():
-        free = iter(map(int, Path("gpu").read_text().split()))
-        worker.free_gpu_memory = lambda device: next(free) * 2**20
     LoadedModel.__init__, LoadedModel.run, ImageFile.load = init, run, load
     main()

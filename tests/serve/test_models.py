@@ -13,8 +13,8 @@ from bplat.errors import BplatError
 from bplat.runtime.artifact import read_artifact
 from bplat.serve.service import Service
 from bplat.serve.settings import ModelSource, Settings, parse_models, split_models
-from tests.pictures import drawn_png
-from tests.serve.page_models import variant
+from tests.images import drawn_png
+from tests.serve.page.page_models import variant
 from tests.serve.process import ON_CPU, STEERED, serving, steering
 
 PICTURE = drawn_png(1)

@@ -13,7 +13,7 @@ from opentelemetry.trace import SpanKind
 
 from bplat.errors import BplatError
 from bplat.serve import create_app
-from tests.pictures import drawn_png
+from tests.images import drawn_png
 
 IMAGE, TRACE_ID = drawn_png(1), "0af7651916cd43dd8448eb211c80319c"
 TRACEPARENT = f"00-{TRACE_ID}-b7ad6b7169203331-01"

@@ -3,7 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.pictures import CAT
+from tests.images import CAT
 
 
 def test_killing_one_of_two_replicas_loses_only_the_requests_that_it_held(eager):

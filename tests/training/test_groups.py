@@ -1,4 +1,4 @@
-"""Related pictures stay on one side, and a score says what it cannot show."""
+"""Related images stay on one side, and a score says what it cannot show."""
 
 import json
 import shutil
@@ -21,7 +21,7 @@ from bplat.data.related.seen import ImageRecord
 from bplat.data.sources import open_dataset, unlabelled_samples
 from bplat.images.fit import fit
 from bplat.training.setup.splits import prepare, taught_images
-from tests.pictures import write_classes
+from tests.images import write_classes
 from tests.training.runs import TINY, held_out
 from tests.training.runs import card as card_of
 
@@ -172,7 +172,7 @@ def test_new_shots_and_unlabelled_ones_follow_their_scene(card, bundled):
     assert scenes_of(images.samples[len(second.train) :]) == scenes_of(second.train.samples) | {22, 23}
 
 
-def test_one_held_out_file_among_new_pictures_does_not_hide_them(colours, first_run):
+def test_one_held_out_file_among_new_images_does_not_hide_them(colours, first_run):
     data, held = write_classes(Path("new"), {"blue": 10, "red": 10}), held_out(first_run.parent)
     shutil.copy(colours / min(held), data / "blue/held.png")
     shutil.copy(next(file for file in colours.glob("red/*") if f"red/{file.name}" not in held), data / "red/seen.png")

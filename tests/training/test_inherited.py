@@ -17,7 +17,7 @@ from bplat.training.inherit.convert import convert
 from bplat.training.inherit.parent import Parent, Streams
 from bplat.training.setup.plan import Options
 from bplat.training.setup.start import new_run
-from tests.pictures import write_classes
+from tests.images import write_classes
 from tests.training.runs import card, in_two_processes, losses, stopped_at, version
 
 SHAPE = {"width": 32, "depth": 2, "heads": 4}
@@ -43,7 +43,7 @@ def unexplained(found, wanted):
     ],
 )
 @torch.no_grad()
-def test_each_converted_layer_imitates_the_parents_on_other_pictures(colours, parent, changes, attention_error):
+def test_each_converted_layer_imitates_the_parents_on_other_images(colours, parent, changes, attention_error):
     model = SHAPE | {"patch_size": 4, "ffn_ratio": 3} | changes
     options = Options(variant="s", pretrained=True, parent=parent, img_size=16, overrides={"model": model})
     setup = new_run(str(colours), "run", options)
@@ -78,7 +78,7 @@ def test_an_inherited_run_gives_an_ordinary_checkpoint_that_exports_and_fine_tun
     assert 0 < (after - before).norm() < 0.05 * before.norm()
 
 
-def test_it_learns_from_crops_of_unlabelled_pictures_and_resumes_to_the_same_weights(cli, flags, parent):
+def test_it_learns_from_crops_of_unlabelled_images_and_resumes_to_the_same_weights(cli, flags, parent):
     for file in write_classes(Path("loose"), {"blue": 8, "red": 8}).rglob("*.png"):
         with Image.open(file) as picture:
             picture.resize((90, 70)).save(file)

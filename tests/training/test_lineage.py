@@ -19,8 +19,8 @@ from bplat.data.related.holdout import hold_out
 from bplat.data.related.seen import ImageRecord
 from bplat.data.sources import unlabelled_samples
 from bplat.model.checkpoint import load_checkpoint, save_checkpoint
-from tests.bplat.layout_files import write
-from tests.pictures import encode, write_classes
+from tests.bplat.data.layout_files import write
+from tests.images import encode, write_classes
 from tests.training.runs import TINY, card, held_out
 from tests.training.test_groups import scene, write_bursts
 
@@ -33,7 +33,7 @@ def contents(root, names):
 
 @pytest.fixture
 def grown(colours, first_run):
-    """`colours` with 15 new pictures, and with one held-out picture moved to another class."""
+    """`colours` with 15 new images, and with one held-out image moved to another class."""
     data = Path(shutil.copytree(colours, "grown"))
     for file in write_classes(Path("more"), {"blue": 5, "green": 5, "red": 5}).glob("*/*"):
         file.rename(data / file.parent.name / f"new-{file.name}")

@@ -9,7 +9,7 @@ import torch
 from bplat import BplatError
 from bplat.files import write_atomically
 from bplat.training.api import train
-from tests.pictures import write_classes
+from tests.images import write_classes
 from tests.training.runs import TINY, at_step, losses, stopped_at
 
 

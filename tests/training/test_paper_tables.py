@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.paper import commands
 from bplat.training.run.fit import Run
-from tests.pictures import write_classes
+from tests.images import write_classes
 
 BRIEF = ["--epochs", "1", "--set", "model.depth=1", "--set", "model.width=48", "--threads", "1", "--device", "cpu"]
 

@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from bplat.model import hub, load_checkpoint
 from bplat.training.setup import plan
-from tests.pictures import write_classes
+from tests.images import write_classes
 from tests.training.runs import card, losses, version
 
 CPU = ["--threads", 1, "--device", "cpu"]

@@ -11,7 +11,7 @@ from PIL import Image
 from bplat.card import Geometry
 from bplat.data.sources import open_dataset
 from bplat.images.bundled import drawn_images
-from bplat.images.fit import to_input
+from bplat.images.fit import fit
 from bplat.training import augment
 from bplat.training.batches import Batches
 from bplat.training.modes.supervised import mixed_precision
@@ -22,7 +22,7 @@ from bplat.training.run.fit import conclude
 from bplat.training.setup.plan import Options
 from bplat.training.setup.splits import prepare
 from bplat.training.setup.start import new_run
-from tests.pictures import write_classes
+from tests.images import write_classes
 
 
 @pytest.fixture
@@ -131,11 +131,11 @@ def test_a_setting_keeps_its_case_and_a_switch_takes_true_or_false():
 
 
 @pytest.mark.parametrize("resize", ["squash", "pad", "crop"])
-def test_deit_shows_a_wide_picture_as_the_served_model_sees_it(bundled, resize):
+def test_deit_shows_a_wide_image_as_the_served_model_sees_it(bundled, resize):
     card = replace(bundled[1], resize=resize, mean=[0, 0, 0], std=[1, 1, 1])
     picture = Image.linear_gradient("L").rotate(90).resize((128, 32)).convert("RGB")
     first_step = augment.deit(replace(paper("t", None), shift=0), card).transforms[0]
-    assert np.array_equal(first_step(picture), to_input(picture, Geometry(32, resize)))
+    assert np.array_equal(first_step(picture), fit(picture, Geometry(32, resize)))
 
 
 @pytest.mark.parametrize(("name", "precision"), [("bplat_n", torch.bfloat16), ("mobilenetv3_small_050", None)])

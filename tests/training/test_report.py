@@ -16,7 +16,7 @@ from bplat.data.dataset import Sample
 from bplat.evaluation.summary import Answer, summarise
 from bplat.training.report.advice import Commands, advice, still_rising
 from bplat.training.report.page import write_run_report
-from tests.pictures import CAT
+from tests.images import CAT
 from tests.training.runs import TINY
 
 pytest_plugins = ["tests.browser"]

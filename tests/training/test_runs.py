@@ -15,7 +15,7 @@ from bplat import BplatError, Classifier
 from bplat.model import load_checkpoint
 from bplat.training.api import train
 from bplat.training.setup import splits
-from tests.pictures import ROOT, write_classes
+from tests.images import ROOT, write_classes
 from tests.training.runs import TINY, at_step, card, in_two_processes, losses, stopped_at, version
 
 

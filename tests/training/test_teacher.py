@@ -14,7 +14,7 @@ from bplat.model.checkpoint import load_checkpoint, save_checkpoint
 from bplat.training import augment
 from bplat.training.modes.taught import TaughtBatches
 from bplat.training.recipe import Recipe
-from tests.pictures import write_classes
+from tests.images import write_classes
 from tests.training.runs import TINY, card, held_out, stopped_at, version
 
 
@@ -24,7 +24,7 @@ def flags(colours, first_run):
     return ["train", "--data", colours, "--teacher", first_run, "--unlabelled", "loose", "--epochs", 2, *TINY]
 
 
-def test_a_student_learns_unlabelled_pictures_but_never_its_teachers_held_out_ones(cli, colours, first_run, flags):
+def test_a_student_learns_unlabelled_images_but_never_its_teachers_held_out_ones(cli, colours, first_run, flags):
     held = sorted(held_out(first_run.parent))
     shutil.copytree(colours, "loose/all")
     with Image.open(colours / held[0]) as picture:
@@ -41,7 +41,7 @@ def test_a_student_learns_unlabelled_pictures_but_never_its_teachers_held_out_on
     assert student.training.accuracy["val_top1"] > 0.9
 
 
-def test_an_unlabelled_picture_gets_the_teachers_answer_by_class_name(cli, first_run, flags, monkeypatch):
+def test_an_unlabelled_image_gets_the_teachers_answer_by_class_name(cli, first_run, flags, monkeypatch):
     model, teacher = load_checkpoint(first_run)
     backwards = {name: rows.flip(0) if name.startswith("head.") else rows for name, rows in model.state_dict().items()}
     save_checkpoint(Path("backwards.safetensors"), backwards, replace(teacher, classes=teacher.classes[::-1]))
@@ -59,7 +59,7 @@ def test_an_unlabelled_picture_gets_the_teachers_answer_by_class_name(cli, first
     assert answers == {("blue", "blue"), ("red", "red")}
 
 
-def test_a_taught_run_resumes_to_the_same_weights_with_the_same_pictures(cli, flags):
+def test_a_taught_run_resumes_to_the_same_weights_with_the_same_images(cli, flags):
     assert cli(*flags, "--out", "unbroken").code == 0
     with stopped_at(10):
         assert cli(*flags, "--out", "stopped").code == 130
@@ -81,7 +81,7 @@ def test_a_teacher_that_cannot_teach_gets_one_line(cli, colours, first_run):
     assert "only crops and flips" in cli(*taught, "--recipe", "paper").err
 
 
-def test_a_picture_and_its_map_get_the_same_crop():
+def test_an_image_and_its_map_get_the_same_crop():
     torch.manual_seed(0)
     places = (torch.arange(48.0) + 0.5) / 48
     pictures = torch.stack(torch.meshgrid(places, places, indexing="ij")).expand(16, 2, 48, 48)
