@@ -27,7 +27,7 @@ from bplat.runtime.onnxruntime.session import open_session
 STATISTICS = ["LayerNormalization", "InstanceNormalization", "ReduceL2", "ReduceMean", "Pow", "Sqrt"]
 NARROWEST = 16  # inputs of a layer worth quantising; the stem and depthwise layers gain little and lose much
 HIGHEST_CREST = 20  # an input's peak over its root mean square; at 20, rounding to 127 steps adds 5% of noise
-SURVEYED_IMAGES = 8
+SAMPLED_IMAGES = 8
 CALIBRATION_IMAGES = 48  # enough for a mean
 
 
@@ -77,8 +77,8 @@ def _correct_biases(
     if not convolutions:
         return
     inputs = list(dict.fromkeys(node.input[0] for node in convolutions))
-    surveys = [[tensor.mean((0, 2, 3)) for tensor in tensors] for tensors in _survey(fp32, inputs, images, batch)]
-    means = {name: np.mean(values, axis=0) for name, values in zip(inputs, zip(*surveys, strict=True), strict=True)}
+    by_image = [[x.mean((0, 2, 3)) for x in tensors] for tensors in _inner_tensors(fp32, inputs, images, batch)]
+    means = {name: np.mean(values, axis=0) for name, values in zip(inputs, zip(*by_image, strict=True), strict=True)}
     before, after = Rewrite(fp32.graph), Rewrite(quantised.graph)
     nodes = {node.name: node for node in quantised.graph.node}
     for original in convolutions:
@@ -90,12 +90,12 @@ def _correct_biases(
     after.drop_unused()
 
 
-def _survey(model: onnx.ModelProto, tensors: list[str], images: Pixels, batch: int) -> Iterator[list[Any]]:
+def _inner_tensors(model: onnx.ModelProto, tensors: list[str], images: Pixels, batch: int) -> Iterator[list[Any]]:
     """These tensors of the graph, for each of a few images."""
     exposed = copy.deepcopy(model)
     add_outputs(exposed, tensors)
     session = open_session(exposed.SerializeToString(), 1)
-    for image in images[:SURVEYED_IMAGES]:
+    for image in images[:SAMPLED_IMAGES]:
         yield session.run(tensors, {"image": image[None].repeat(batch, 0)})
 
 
@@ -108,7 +108,7 @@ def _worth_quantising(model: onnx.ModelProto, images: Pixels, batch: int) -> lis
         return []
     inputs = list(dict.fromkeys(node.input[0] for node in layers))
     crests = []
-    for tensors in _survey(model, inputs, images, batch):
+    for tensors in _inner_tensors(model, inputs, images, batch):
         crests.append([abs(tensor).max() / max(np.sqrt(np.square(tensor).mean()), 1e-12) for tensor in tensors])
     is_pooled = [tensor.size // batch in tensor.shape[1:] for tensor in tensors]  # one vector for the whole image
     suitable = {

@@ -32,7 +32,7 @@ BACKBONE_SIZE = 140  # px, or 10 x 10 patches; the 518 that it was made for cost
 
 
 @dataclass(frozen=True)
-class Source:
+class TimmSource:
     """An architecture, and where its pretrained weights are."""
 
     architecture: str  # in timm's registry, so that a card never starts a download
@@ -49,14 +49,14 @@ def is_default_backbone(architecture: str) -> bool:
     return split_model_name_tag(architecture)[0] == split_model_name_tag(DEFAULT_BACKBONE)[0]
 
 
-def find_source(name: str) -> Source:
+def find_source(name: str) -> TimmSource:
     """What `--arch` names, as a network that takes RGB."""
     if Path(name).is_file():
         raise BplatError(f"{name} is a file: bring it in with bplat import, and give the result to --init")
     return _for_rgb(read_source(name), name)
 
 
-def read_source(name: str) -> Source:
+def read_source(name: str) -> TimmSource:
     """`name` is NAME, NAME.TAG, OWNER/NAME on the hub, hf-hub:OWNER/NAME or local-dir:FOLDER.
 
     A name on the hub may end in @REVISION.
@@ -83,16 +83,16 @@ def read_source(name: str) -> Source:
     _registered(architecture)
     known = {key: value for key, value in config.items() if key in PretrainedCfg.__dataclass_fields__}
     arguments.pop("num_classes", None)  # the card's classes decide that
-    return Source(architecture, PretrainedCfg(**known), arguments, known)
+    return TimmSource(architecture, PretrainedCfg(**known), arguments, known)
 
 
-def is_timms_own(source: Source) -> bool:
+def is_timms_own(source: TimmSource) -> bool:
     """Whether its tag and its number of classes are those of weights in timm's registry."""
     name = f"{split_model_name_tag(source.architecture)[0]}.{source.config.tag}"
     return name in timm.list_pretrained() and timm.get_pretrained_cfg(name).num_classes == source.config.num_classes
 
 
-def load_pretrained(source: Source, card: Card, **overrides: object) -> nn.Module:
+def load_pretrained(source: TimmSource, card: Card, **overrides: object) -> nn.Module:
     """`card`'s model, with the source's weights. Another number of classes gets a new classifier."""
     config = source.config
     if not config.has_weights:
@@ -116,7 +116,7 @@ def pretrained_backbone() -> tuple[nn.Module, Card]:
     return model, seal(model, card)
 
 
-def _for_rgb(source: Source, name: str) -> Source:
+def _for_rgb(source: TimmSource, name: str) -> TimmSource:
     """timm spreads a grey model's first layer over three channels, which gives a grey image the same features."""
     config = source.config
     channels = source.arguments.get("in_chans") or config.input_size[0]
@@ -133,7 +133,7 @@ def _for_rgb(source: Source, name: str) -> Source:
 
 
 @contextmanager
-def _all_weights_loaded(source: Source) -> Iterator[None]:
+def _all_weights_loaded(source: TimmSource) -> Iterator[None]:
     """For a new classifier, timm loads whichever weights fit, even none, and does not return torch's account of it."""
     accounts: list[Any] = []  # each module's hook is handed the same one, for the whole model
     modules: list[nn.Module] = []
@@ -152,7 +152,7 @@ def _all_weights_loaded(source: Source) -> Iterator[None]:
                 _check_keys(source, modules, *accounts[-1])
 
 
-def _check_keys(source: Source, modules: list[nn.Module], missing: list[str], unused: list[str]) -> None:
+def _check_keys(source: TimmSource, modules: list[nn.Module], missing: list[str], unused: list[str]) -> None:
     classifier = source.config.classifier or ()
     heads = tuple(f"{name}." for name in ["head", *([classifier] if isinstance(classifier, str) else classifier)])
     missing = [key for key in missing if not key.startswith(heads) and not key.endswith("num_batches_tracked")]
@@ -170,7 +170,7 @@ def _check_keys(source: Source, modules: list[nn.Module], missing: list[str], un
         warn(f"{source.architecture} has no use for these weights in the file: {short_list(unused)}")
 
 
-def _registered(name: str) -> Source:
+def _registered(name: str) -> TimmSource:
     architecture, tag = split_model_name_tag(name)
     if not timm.is_model(architecture):
         close = difflib.get_close_matches(architecture, timm.list_models(), n=1)
@@ -179,7 +179,7 @@ def _registered(name: str) -> Source:
         )
     try:
         config = timm.get_pretrained_cfg(name) or PretrainedCfg()
-        return Source(name, config, stated=config.to_dict())
+        return TimmSource(name, config, stated=config.to_dict())
     except RuntimeError as error:
         tagged = timm.list_pretrained(f"{architecture}.*")
         raise BplatError(f"{architecture} has no tag {tag!r}: use {short_list([architecture, *tagged])}") from error

@@ -75,7 +75,7 @@ class Audit:
             return f"These features cannot tell the classes apart well: {counts}. Expect many false alarms."
         return ""
 
-    def findings(self) -> list[str]:
+    def counts_in_words(self) -> list[str]:
         sentences = []
         if judged := len(self.samples) - len(self.unjudged):
             sentences.append(f"Of {judged:,} images, {len(self.suspects):,} may have the wrong label.")
@@ -90,7 +90,7 @@ class Audit:
         return [*sentences, f"Groups of near-duplicates: {len(self.duplicates):,}{across}."]
 
     def verdict(self) -> str:
-        return " ".join([self.caution(), *self.findings()]).strip()
+        return " ".join([self.caution(), *self.counts_in_words()]).strip()
 
     def why_unjudged(self) -> str:
         if len(self.classes) == 1:

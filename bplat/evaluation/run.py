@@ -114,7 +114,7 @@ def _to_score(images: list[Identity], unrelated: list[bool], cards: list[Card], 
     """Images that are related to training ones count only if they were asked for, or are all that there is."""
     related = [image.sample.name for image, is_fair in zip(images, unrelated, strict=True) if not is_fair]
     if len(cards) > 1 and not any(unrelated):
-        raise BplatError(f"{cards[0].name} or {cards[1].name} trained on each of these images, so compare on others")
+        raise BplatError(f"{cards[0].name} or {cards[1].name} trained on each of these images: compare them on others")
     if related and (training_is_wanted or not any(unrelated)):
         warn(f"{len(related)} of these {len(images)} images are training images or related, so the score flatters")
         return [True] * len(images)

@@ -32,6 +32,7 @@ class Occlusion:
 
     Each part is covered in turn, to see how far the class's margin falls. That needs nothing of a model but logits, so
     it is the same for every architecture, backend and precision.
+
     A cover is 2 x 2 cells, since one cell seldom hides a whole feature, and it stands on each corner of the grid.
     """
 

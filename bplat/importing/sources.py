@@ -101,7 +101,7 @@ def _onnx(path: Path) -> Source:
     return Source(graph, image.channels, "the graph's input", None, Preprocessing(image.size, mean=mean, std=std))
 
 
-def _timm(published: hub.Source, arguments: dict[str, Any], img_size: int | None) -> Source:
+def _timm(published: hub.TimmSource, arguments: dict[str, Any], img_size: int | None) -> Source:
     """Only what the configuration states is taken, and none of timm's defaults."""
     config, stated = published.config, published.stated
     channels, height, width = config.input_size
@@ -140,7 +140,7 @@ def _timm(published: hub.Source, arguments: dict[str, Any], img_size: int | None
     return Source(weights, weights.channels, "timm's configuration", _timm_classes(published), preprocessing, pipeline)
 
 
-def _timm_classes(published: hub.Source) -> list[str] | None:
+def _timm_classes(published: hub.TimmSource) -> list[str] | None:
     """timm's own ImageNet models name no classes. A thousand outputs alone do not make a model one of them."""
     config = published.config
     if names := config.label_names:

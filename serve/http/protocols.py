@@ -17,16 +17,15 @@ from bplat.serve.oip import codec, protocol
 from bplat.serve.service import ServedModel
 
 router = APIRouter()
+v1 = APIRouter(tags=["SageMaker and KServe v1"])
 v2 = APIRouter(tags=["Open Inference Protocol"])
 
 EXTENSIONS = ["binary_tensor_data", "classification", "model_configuration"]
 EXAMPLE = {"inputs": [{"name": "image", "datatype": "BYTES", "shape": [1], "data": ["<base64>"]}]}
 INFER_BODY = schemas.request_body({"application/json": {"type": "object", "examples": [EXAMPLE]}})
 TRITON_TYPES = {"UINT8": "TYPE_UINT8", "FP32": "TYPE_FP32", "BYTES": "TYPE_STRING"}
-
 V1_EXAMPLE = {"instances": [{"b64": "<base64>"}], "parameters": {"top_k": 1}}
 PREDICT_BODY = schemas.request_body({"application/json": {"type": "object", "examples": [V1_EXAMPLE]}})
-v1 = APIRouter(tags=["SageMaker and KServe v1"])
 
 
 @v2.get("/v2/health/live")

@@ -9,7 +9,7 @@ from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
 from bplat.serve.monitoring.logs import count_dropped_lines_with, log
-from bplat.serve.monitoring.series import Family, Table, add_up
+from bplat.serve.monitoring.series import Family, SeriesStore, add_up
 from bplat.serve.scheduling.limits import Limits
 
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -29,7 +29,7 @@ class Metrics:
     def __init__(self, limits: Limits, workers: int = 0) -> None:
         self.limits, self._processes = limits, _Processes(workers)
         capacity = SERIES_PER_MODEL * (len(limits.images.used_by_model) + 1)
-        self._tables = [Table(capacity) for _ in range(workers + 1)]  # the last is this process's
+        self._stores = [SeriesStore(capacity) for _ in range(workers + 1)]  # the last is this process's
         self._families: dict[str, Family] = {}
 
         add = self._add
@@ -47,28 +47,28 @@ class Metrics:
         count_dropped_lines_with(lambda lines: dropped.labels().inc(lines))
 
     def start_worker(self, index: int) -> None:
-        """Called in the new process, which counts in that worker's table from now on."""
-        self._tables[index].take_over()
+        """Called in the new process, which counts in that worker's store from now on."""
+        self._stores[index].take_over()
         for family in self._families.values():
-            family.count_in(self._tables[index])
+            family.count_in(self._stores[index])
         self._processes.start_worker(index)
 
     def forget(self, index: int) -> None:
         """Called in the supervisor, for a worker that has ended. What it counted stays."""
-        self._tables[index].zero(self.queue_depth.name)
+        self._stores[index].zero(self.queue_depth.name)
         self._processes.forget(index)
 
     def class_labels(self, model: str) -> set[str]:
         """Those that have a series, in any worker and from any version of the model."""
         prefix = (self.predictions.name, model)
-        return {key[2] for key in add_up(self._tables) if key[:2] == prefix} - {OTHER_CLASSES}
+        return {key[2] for key in add_up(self._stores) if key[:2] == prefix} - {OTHER_CLASSES}
 
     def exposition(self) -> bytes:
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
         metrics = {name: Metric(name, family.help, family.kind) for name, family in self._families.items()}
-        for (name, *values), cells in add_up(self._tables).items():
+        for (name, *values), cells in add_up(self._stores).items():
             self._families[name].add_samples(metrics[name], values, cells)
         yield from metrics.values()
         images, size = self.limits.images.used.total, self.limits.bytes.used.total
@@ -77,7 +77,7 @@ class Metrics:
         yield from self._processes.collect()
 
     def _add(self, kind: str, name: str, help: str, labels: list[str], buckets: Sequence[float] = ()) -> Family:
-        self._families[name] = Family(self._tables[-1], kind, name, help, labels, buckets)
+        self._families[name] = Family(self._stores[-1], kind, name, help, labels, buckets)
         return self._families[name]
 
 

@@ -39,7 +39,7 @@ class Series:
             self._cells[bucket] += 1
 
 
-class Table:
+class SeriesStore:
     """One process's series. Only it writes here, so there is no lock for a dying worker to leave held.
 
     Line n of the names belongs to row n of the cells. Memory that is never written takes no room.
@@ -90,16 +90,16 @@ class Family:
     """A metric, whose `labels(...)` gives the series with those values. `kind` is counter, gauge or histogram."""
 
     def __init__(
-        self, table: Table, kind: str, name: str, help: str, label_names: Sequence[str], buckets: Sequence[float]
+        self, store: SeriesStore, kind: str, name: str, help: str, label_names: Sequence[str], buckets: Sequence[float]
     ) -> None:
         assert len(buckets) + 2 <= CELLS
         self.kind, self.name, self.help, self._label_names, self._buckets = kind, name, help, label_names, buckets
-        self.count_in(table)
+        self.count_in(store)
 
-    def count_in(self, table: Table) -> None:
+    def count_in(self, store: SeriesStore) -> None:
         @cache
         def labels(*values: object) -> Series:
-            return table.series((self.name, *map(str, values)), self._buckets)
+            return store.series((self.name, *map(str, values)), self._buckets)
 
         self.labels = labels
 
@@ -113,10 +113,10 @@ class Family:
         metric.add_sample(self.name + SUFFIXES[self.kind], labels, cells[0])
 
 
-def add_up(tables: Sequence[Table]) -> dict[Key, NDArray[np.float64]]:
+def add_up(stores: Sequence[SeriesStore]) -> dict[Key, NDArray[np.float64]]:
     totals: dict[bytes, NDArray[np.float64]] = {}
-    for table in tables:
-        for name, cells in table.rows():
+    for store in stores:
+        for name, cells in store.rows():
             totals[name] = totals.get(name, 0) + cells
     return {_parse(name): cells for name, cells in totals.items()}
 

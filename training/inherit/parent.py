@@ -14,7 +14,7 @@ from bplat.card import Card
 from bplat.errors import BplatError
 from bplat.model.checkpoint import build_model
 from bplat.model.config import Config
-from bplat.model.hub import Source, load_pretrained
+from bplat.model.hub import TimmSource, load_pretrained
 
 PARENTS = {  # each is under the Apache 2.0 licence
     "t": "vit_tiny_patch16_224.augreg_in21k_ft_in1k",
@@ -24,7 +24,7 @@ PARENTS = {  # each is under the Apache 2.0 licence
 MODELLING_ERROR = 1e-3  # relative. GELU's tanh form is well within it, and CLIP's QuickGELU is not.
 
 
-def load_parent(source: Source, student: Card, config: Config) -> tuple[nn.Module, Card]:
+def load_parent(source: TimmSource, student: Card, config: Config) -> tuple[nn.Module, Card]:
     """The parent, at the image size that gives it the student's grid. One that does not fit is never downloaded."""
     card = replace(student, architecture=source.architecture, arguments=source.arguments, training=None)
     with torch.device("meta"):

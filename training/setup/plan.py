@@ -15,7 +15,7 @@ from bplat.errors import BplatError, ImageError
 from bplat.images.decode import MAX_PIXELS, open_image
 from bplat.model.checkpoint import arguments_for
 from bplat.model.config import VARIANTS, default_patch
-from bplat.model.hub import BACKBONE_SIZE, DEFAULT_BACKBONE, Source, find_source, is_default_backbone
+from bplat.model.hub import BACKBONE_SIZE, DEFAULT_BACKBONE, TimmSource, find_source, is_default_backbone
 from bplat.progress import warn
 from bplat.training import recipe as recipes
 from bplat.training.inherit.parent import PARENTS
@@ -203,7 +203,7 @@ class Plan:
         return max(math.ceil(size / step) * step, (config.min_input_size or [0])[-1])
 
 
-def parent_source(options: Options) -> Source:
+def parent_source(options: Options) -> TimmSource:
     return find_source(options.parent or PARENTS[options.variant or ""])
 
 

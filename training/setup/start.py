@@ -15,7 +15,7 @@ from bplat.data.sources import open_dataset, unlabelled_samples
 from bplat.errors import BplatError, first_line, short_list
 from bplat.model.anatomy import output_layers
 from bplat.model.checkpoint import build_model, load_checkpoint
-from bplat.model.hub import Source, load_pretrained
+from bplat.model.hub import TimmSource, load_pretrained
 from bplat.progress import note, warn
 from bplat.training.augment import SMALL
 from bplat.training.batches import reseed
@@ -164,7 +164,7 @@ def _images(mode: Mode, splits: Splits, unlabelled: list[Sample], held_out: Imag
     return taught_images(splits, unlabelled, round(OVERSIZE * size) if is_cropped else size, held_out)
 
 
-def _build(card: Card, recipe: Recipe, weights: Source | None) -> nn.Module:
+def _build(card: Card, recipe: Recipe, weights: TimmSource | None) -> nn.Module:
     """Arguments that matter only while training stay out of the card."""
     extra = {"centroid_decay": recipe.centroid_decay, "centroid_warmup": recipe.centroid_warmup} if card.variant else {}
     if recipe.drop_path:

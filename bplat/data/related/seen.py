@@ -65,10 +65,7 @@ class ImageRecord:
 
     def to_text(self) -> tuple[str, str]:
         """The digests and the hashes, as a card stores them."""
-        digests, hashes = (bytes.fromhex("".join(sorted(each))) for each in (self.digests, self.hashes))
-        return ("" if self.complete else PARTIAL) + base64.b64encode(digests).decode(), base64.b64encode(
-            hashes
-        ).decode()
+        return ("" if self.complete else PARTIAL) + _packed(self.digests), _packed(self.hashes)
 
 
 @dataclass(frozen=True)
@@ -135,6 +132,10 @@ def file_digests(samples: Sequence[Sample]) -> list[str]:
 
 def _prefixes(digests: Iterable[str]) -> frozenset[str]:
     return frozenset(each[: 2 * PREFIX_BYTES] for each in digests if each)
+
+
+def _packed(values: Iterable[str]) -> str:
+    return base64.b64encode(bytes.fromhex("".join(sorted(values)))).decode()
 
 
 def _unpacked(text: str, size: int) -> frozenset[str]:
