@@ -68,7 +68,9 @@ def test_stalled_uploads_take_no_place_from_an_image_that_has_arrived(tight):
 def test_expired_and_abandoned_requests_are_not_computed_and_health_still_answers():
     with serving("--deadline-seconds", 3, command=STEERED) as server, ThreadPoolExecutor() as pool:
         Path("hold").touch()
-        replies = [pool.submit(server.post, "/classify", content=PICTURE) for _ in range(3)]
+        replies = [pool.submit(server.post, "/classify", content=PICTURE)]
+        until(lambda: server.metric("bplat_stage_seconds_count", stage="queue") == 1)  # or the three may share a batch
+        replies += [pool.submit(server.post, "/classify", content=PICTURE) for _ in range(2)]
         until(lambda: server.metric("bplat_queue_depth") == 2)
         with server.begin(len(PICTURE), PICTURE):
             until(lambda: server.metric("bplat_queue_depth") == 3)
