@@ -160,7 +160,9 @@ def _open_network(model: AnyPath | None, device: str, threads: int | None) -> Lo
         from bplat.model.hub import pretrained_backbone
         from bplat.runtime.eager import as_artifact
 
-        return LoadedModel(as_artifact(*pretrained_backbone()), device=device, threads=threads, precision="fp32")
+        network = LoadedModel(as_artifact(*pretrained_backbone()), device=device, threads=threads, precision="fp32")
+        note(f"using the pretrained {network.card.name} on {network.device}")
+        return network
     network = LoadedModel.for_command(model, device=device, threads=threads)
     network.require("embeddings")
     note("a model's features agree with the labels that it trained on, so it misses wrong labels among those")

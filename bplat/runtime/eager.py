@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -46,7 +47,7 @@ class EagerReference:
         def route(router: Router, inputs: tuple[Tensor], own: Tensor) -> Tensor:
             (qk,) = inputs
             scores.append(router.cosines(qk) - tie_break(qk.shape[3]).to(qk.device))
-            picks.append(own if pinned is None else torch.from_numpy(pinned[:, len(picks)]))
+            picks.append(own if pinned is None else torch.from_numpy(np.sort(pinned[:, len(picks)])))
             return picks[-1]
 
         with ExitStack() as hooks:

@@ -225,8 +225,9 @@ def test_the_callers_deadline_takes_its_image_from_the_queue_and_the_limits_are_
 
     before, refused = computed(), server.metric("bplat_requests_total", status="429")
     with ThreadPoolExecutor() as pool, steering(folder / "hold"):
+        taken = server.metric("bplat_stage_seconds_count", stage="queue")
         first = pool.submit(server.post, "/classify", content=FILES[0])
-        until(lambda: server.metric("bplat_pending_images") == 1 and not server.metric("bplat_queue_depth"))
+        until(lambda: server.metric("bplat_stage_seconds_count", stage="queue") > taken)
         assert refusal(address(server), headers=KEY | {"x-request-id": "late"}, timeout=2)[0] == "DEADLINE_EXCEEDED"
         assert server.logged('"late"')["status"] == 504
         assert server.metric("bplat_pending_images") == 1
