@@ -125,7 +125,8 @@ class ParityGate:
             check_levels(report, "the file as it stands", plain, expected, self._sampled)
 
         flat = self.count // 4
-        self._describe(report, backend, f"{flat} flat images and {len(found) - flat}", found, logits)
+        self._describe(report, backend, f"{flat} flat images and {len(found) - flat}")
+        report.notes.append(_distance_in_words(found, logits, self.reference.name))
         check_agreement(report, found, logits, expected.free.median[0], "fp32")
 
     def _prove_fp32_graph(self, report: Report) -> bool:
@@ -155,7 +156,8 @@ class ParityGate:
             in_batches(session.run, photographs, session.precision) for session in (backend, self.fp32_session)
         )
         report.checks += compare(f"{precision}, all images", found, expected, sample.free, worst=False)
-        self._describe(report, backend, str(len(photographs)), found.logits, expected.logits)
+        self._describe(report, backend, str(len(photographs)))
+        report.notes.append(_distance_in_words(found.logits, expected.logits, GraphReference.name))
         # Two classes nearly tie if even fp16's rounding can swap them.
         tie, _ = (sample if precision == "fp16" else replace(sample, arithmetic="fp16")).free.median
         labels, classes = self.images.labels, self.card.classes
@@ -177,12 +179,14 @@ class ParityGate:
     def _expect(self, images: Pixels) -> Expectation:
         return Expectation(self.reference, images, self.reference.run(images), "fp32")
 
-    def _describe(self, report: Report, backend: Backend, count: str, found: Logits, expected: Logits) -> None:
-        error = np.median(abs(found - expected).max(1))
-        report.notes += [
-            f"{backend.precision} ran in {backend.name} on {backend.device}, on {count} {self.images.origin}",
-            f"its logits are a median of {error:.2g} from {self.reference.name}'s, which span {spread(expected):.2g}",
-        ]
+    def _describe(self, report: Report, backend: Backend, count: str) -> None:
+        where = f"{backend.name} on {backend.device}"
+        report.notes.append(f"{backend.precision} ran in {where}, on {count} {self.images.origin}")
+
+
+def _distance_in_words(found: Logits, expected: Logits, reference: str) -> str:
+    error = np.median(abs(found - expected).max(1))
+    return f"its logits are a median of {error:.2g} from {reference}'s, which span {spread(expected):.2g}"
 
 
 def _check_self_test(name: str, backend: Backend, card: Card) -> Check:
