@@ -9,7 +9,7 @@ import threading
 from PIL import Image
 
 from bplat.errors import UnsupportedImageError
-from bplat.serve.monitoring.series import Table
+from bplat.serve.monitoring.series import SeriesStore
 from bplat.serve.scheduling.decoder import Decoder, Target
 from bplat.serve.scheduling.limits import Budget
 from tests.images import encode
@@ -42,7 +42,7 @@ def png(side):
 
 
 def target(finish):
-    return Target(32, finish, Table(1).series(("decode",), [1]))
+    return Target(32, finish, SeriesStore(1).series(("decode",), [1]))
 
 
 def test_cheap_costly_and_bad_files_each_get_their_own_result_in_order():
