@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bplat.audit.labels import Separation, judge_labels
 from bplat.data.checks import inspected
@@ -20,7 +21,6 @@ from bplat.images.decode import open_image
 from bplat.images.header import header_of
 from bplat.machine import batched, map_ahead
 from bplat.progress import note, warn
-from bplat.runtime.backend import Outputs
 from bplat.runtime.loaded import LoadedModel
 
 
@@ -127,12 +127,7 @@ def audit_dataset(
         for line in dataset.warnings[len(listed.warnings) :]:
             warn(line)
         samples = dataset.samples
-        batches = batched(load(samples, network.card.geometry, "computing features"), network.max_batch)
-        features = Outputs.join(
-            [network.run(np.stack([item.pixels for item in batch])) for batch in batches]
-        ).embeddings
-    if features is None or len(features) != len(samples):
-        raise BplatError("some images changed while they were being read: run the audit again")
+        features = _embeddings(network, samples)
     classes = ordered(sample.label for sample in samples)
     indices = {name: index for index, name in enumerate(classes)}
     labels = np.array([indices[sample.label] for sample in samples])
@@ -167,6 +162,16 @@ def _open_network(model: AnyPath | None, device: str, threads: int | None) -> Lo
     network.require("embeddings")
     note("a model's features agree with the labels that it trained on, so it misses wrong labels among those")
     return network
+
+
+def _embeddings(network: LoadedModel, samples: list[Sample]) -> NDArray[np.float32]:
+    """Each batch's logits are dropped at once, so memory does not grow with images times classes."""
+    rows: list[Any] = []
+    for batch in batched(load(samples, network.card.geometry, "computing features"), network.max_batch):
+        rows.append(network.run(np.stack([item.pixels for item in batch])).embeddings)
+    if sum(map(len, rows)) != len(samples):
+        raise BplatError("some images changed while they were being read: run the audit again")
+    return np.concatenate(rows)
 
 
 def _duplicates(samples: list[Sample], groups: list[int], doubted_rows: set[int]) -> list[Duplicates]:

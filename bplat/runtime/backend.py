@@ -25,7 +25,7 @@ class Outputs:
     logits: Logits  # [batch, classes]
     embeddings: NDArray[np.float32] | None = None  # [batch, width]; None if the file's card names none
     picks: Picks | None = None
-    attention: NDArray[np.float32] | None = None  # [batch, layers, H, K, w, w]
+    attention: NDArray[np.floating] | None = None  # [batch, layers, H, K, w, w]
     scores: NDArray[np.float32] | None = None  # [batch, layers, 2, H, K, N]: what the picks are chosen by
 
     def __getitem__(self, rows: slice | NDArray[np.int64]) -> "Outputs":

@@ -26,8 +26,9 @@ KINDS = {"onnx": "an ONNX file", "engine": "an engine", "checkpoint": "a checkpo
 
 
 def candidates(artifact: Artifact, backend: str, device: str) -> list[tuple[str, str]]:
-    if backend not in ("auto", *dict(OPENERS.keys())):
-        raise BplatError(f"unknown backend {backend!r}: use auto, {', '.join(dict(OPENERS.keys()))}")
+    choices = ["auto", *sorted({name for name, _ in OPENERS})]
+    if backend not in choices:
+        raise BplatError(f"unknown backend {backend!r}: use {', '.join(choices)}")
     able = [(name, kind) for name, kind in OPENERS if name in BACKENDS[artifact.kind] and backend in ("auto", name)]
     if not able:
         runners = " or ".join(BACKENDS[artifact.kind])

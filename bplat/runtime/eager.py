@@ -50,11 +50,14 @@ class EagerReference:
             picks.append(own if pinned is None else torch.from_numpy(np.sort(pinned[:, len(picks)])))
             return picks[-1]
 
+        def record_attention(_softmax: nn.Module, _inputs: tuple[Tensor], weights: Tensor) -> None:
+            attention.append(weights)
+
         with ExitStack() as hooks:
             for layer in self._eager.modules():
                 if isinstance(layer, SBLA):
                     hooks.enter_context(layer.router.register_forward_hook(route))
-                    hooks.enter_context(layer.softmax.register_forward_hook(lambda *call: attention.append(call[2])))
+                    hooks.enter_context(layer.softmax.register_forward_hook(record_attention))
             logits, embeddings = self._eager.outputs(images)
         routing = [torch.stack(layers, 1).cpu().numpy() for layers in (picks, attention, scores) if layers]
         return Outputs(logits, embeddings, *routing)

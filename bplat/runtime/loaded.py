@@ -57,7 +57,7 @@ class LoadedModel:
         if card.export and precision not in ("auto", card.export.precision):
             raise BplatError(f"this graph is {card.export.precision}: export it with --precision {precision}")
         self.artifact, self.max_batch, self.lacks = artifact.id, max_batch, _lacks(artifact)
-        self._detector = None if "unfamiliar" in self.lacks or not card.familiarity else Detector(card.familiarity)
+        self._detector = Detector(card.familiarity) if card.familiarity and "embeddings" not in self.lacks else None
 
         self.notes: list[str] = []  # what a user should be told at start-up
         self._threads = threads or usable_cores()

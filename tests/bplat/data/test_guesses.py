@@ -188,7 +188,7 @@ def test_exclude_works_in_every_layout(source, steps, glob):
     assert (dataset.classes, len(listing(dataset)), dataset.skipped, dataset.warnings) == (["cat", "dog"], 14, {}, [])
 
 
-def test_exclude_settles_namesakes_and_says_when_it_takes_nothing_or_everything():
+def test_exclude_settles_files_of_one_name_and_says_when_it_takes_nothing_or_everything():
     build([FLAT, images("d/img/{n}.bmp"), table("d/labels.csv", "id,label\n", "{n},{c}")])
     dataset = open_dataset("d", exclude=["*.bmp", "*.gif"])
     assert len(listing(dataset)) == 21 and dataset.warnings == ["--exclude '*.gif' matches no path"]
